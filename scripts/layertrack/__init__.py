@@ -1,0 +1,1 @@
+"""Shared code of the three scripts. Data flows one way: trace, evidence, view, report."""

@@ -1,0 +1,97 @@
+"""What reaches the terminal: text, JSON, progress and exit codes."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from layertrack.errors import LayerTrackError
+
+INTERRUPTED = 130
+# Escape sequences and direction overrides would let a name from a trace redraw the terminal.
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def harmless(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    print(harmless(text), flush=True)
+
+
+def say_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value), flush=True)
+
+
+class Progress:
+    """One line on a terminal's stderr, once a run has taken more than a second."""
+
+    def __init__(self) -> None:
+        self._enabled = sys.stderr.isatty()
+        self._due = time.monotonic() + 1
+        self._width = 0
+
+    def show(self, activity: str, share: float) -> None:
+        if self._enabled and time.monotonic() >= self._due:
+            self._due = time.monotonic() + 0.2
+            self._draw(f"{activity} {min(share, 1):.0%}")
+
+    def clear(self) -> None:
+        if self._width:
+            self._draw("")
+
+    def _draw(self, line: str) -> None:
+        print(f"\r{line:{self._width}}\r", end="", file=sys.stderr, flush=True)
+        self._width = len(line)
+
+
+def run(command: Callable[[], int], *, as_json: bool = False) -> int:
+    """Run a script's command and turn each way of failing into a message and an exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    stop_cleanly_on_signals()
+    try:
+        return command()
+    except KeyboardInterrupt:
+        print("Interrupted. No unfinished file was kept.", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader (`head`, say) has gone; without this Python complains again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as cause:
+        error = as_error(cause)
+        print(harmless(f"{error.status.capitalize()}: {error}"), file=sys.stderr)
+        if as_json:
+            say_json({**error.details, "status": error.status, "message": str(error)})
+        return error.exit_code
+
+
+def stop_cleanly_on_signals() -> None:
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
+        number = getattr(signal, name, None)
+        if number is not None and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+
+
+def as_error(cause: Exception) -> LayerTrackError:
+    if isinstance(cause, LayerTrackError):
+        return cause
+    if isinstance(cause, MemoryError):
+        return LayerTrackError("out of memory. Free some, or capture fewer steps.")
+    if isinstance(cause, OSError):
+        return LayerTrackError(f"{cause}. Check the path, its permissions and the free space.")
+    if os.environ.get("LAYERTRACK_DEBUG"):
+        raise cause
+    return LayerTrackError(
+        f"internal fault ({cause!r}). Please report it, with the output of a run with LAYERTRACK_DEBUG=1."
+    )

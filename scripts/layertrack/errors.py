@@ -1,0 +1,31 @@
+"""The one error family. Every message gives the cause and the next step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class LayerTrackError(Exception):
+    """Bad usage, unreadable input or a failed write."""
+
+    exit_code = 2
+    status = "error"
+
+    def __init__(self, message: str, details: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.details = details or {}
+
+
+class Refusal(LayerTrackError):
+    """The evidence is missing, or contradicts the request."""
+
+    exit_code = 3
+    status = "refused"
+
+
+class DamagedTrace(LayerTrackError):
+    """The file stops making sense at some place; what came before may be salvaged."""
+
+
+class NotAWorkerTrace(LayerTrackError):
+    """Some other kind of file. A folder run passes over these."""

@@ -1,0 +1,1 @@
+"""An index to proven passes, or to reasons. Only this package decides a layer number."""

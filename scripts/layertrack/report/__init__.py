@@ -1,0 +1,1 @@
+"""Passes to figures: the summary, JSON, CSV and HTML."""
