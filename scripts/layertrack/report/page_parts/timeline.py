@@ -1,0 +1,159 @@
+"""One pass drawn as Perfetto would draw it: guides above lanes. Zoom is by CSS alone."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from layertrack.report.page_parts.markup import (
+    Html,
+    clip,
+    count,
+    duration,
+    hint,
+    join,
+    kernel,
+    kernel_name,
+    percent,
+    tag,
+)
+from layertrack.report.page_parts.passes import Pass, Record, stack_title
+
+_MAX_GUIDES = 512
+_MAX_LANES = 16
+_MAX_SLICES = 4000
+_MAX_NAMED = 40  # kernels with a tooltip of their own
+_COLOURED = 7
+_WIDTH = 1_000_000  # SVG units: finer than a pixel at the deepest zoom
+_ZOOMS = (1, 4, 16, 64)
+
+Slice = tuple[float, float, int]  # start_us, dur_us, index into the names
+
+
+def render_timeline(report: Record, passes: list[Pass]) -> Html | None:
+    sample = report["sample_pass"]
+    if not sample:
+        return None
+    span_us = sample["duration_us"]
+    lanes = _lanes_to_draw(sample)
+    total_us: dict[int, float] = defaultdict(float)
+    for _, slices in lanes:
+        for _, dur_us, name in slices:
+            total_us[name] += dur_us
+    ranked = sorted(total_us, key=lambda name: -total_us[name])[:_MAX_NAMED]
+    names = [sample["names"][name] for name in ranked]
+    ranks = {name: rank for rank, name in enumerate(ranked)}
+    guides = sample["guides"][:_MAX_GUIDES]
+    shown = _sampled_pass(sample, passes)
+
+    labels = [tag("span"), tag("b", "Layer guide"), (tag("span", name, title=clip(name)) for name, _ in lanes)]
+    rows = [
+        _ruler(span_us),
+        tag("div", (_guide(*guide, span_us=span_us) for guide in guides), class_="guides"),
+        (_lane(slices, span_us, ranks, names) for _, slices in lanes),
+    ]
+    legend = (
+        tag("li", tag("i", class_=f"swatch k{rank}"), tag("span", duration(total_us[name])), kernel(names[rank]))
+        for rank, name in enumerate(ranked[:_COLOURED])
+    )
+    title = stack_title(shown.record, report) if shown else sample["stack"]
+    return tag(
+        "section",
+        tag("h2", f"Pass {sample['pass_index']}", tag("small", f"{title} · {duration(span_us)}")),
+        _zoom_buttons(),
+        tag(
+            "div",
+            tag("div", labels, class_="names"),
+            tag("div", tag("div", rows, class_="rows"), class_="scrolls"),
+            class_="timeline",
+        ),
+        _not_drawn(sample, len(guides), lanes),
+        tag("ul", legend, class_="legend"),
+        hint("The kernels with most time in the drawing; the rest are grey.") if len(total_us) > _COLOURED else None,
+        class_="sample",
+        data_pass=shown.position if shown else None,
+    )
+
+
+def _sampled_pass(sample: Record, passes: list[Pass]) -> Pass | None:
+    same = [one for one in passes if all(one.record[key] == sample[key] for key in ("pid", "stack", "pass_index"))]
+    # A forward and a backward pass can share their index.
+    return min(same, key=lambda one: abs(one.wall_us - sample["duration_us"]), default=None)
+
+
+def _lanes_to_draw(sample: Record) -> list[tuple[str, list[Slice]]]:
+    lanes, room = [], _MAX_SLICES
+    for lane in sample["lanes"][:_MAX_LANES]:
+        slices = lane["slices"][:room]
+        room -= len(slices)
+        lanes.append((lane["name"], slices))
+    return lanes
+
+
+def _not_drawn(sample: Record, guides: int, lanes: list[tuple[str, list[Slice]]]) -> Html | None:
+    slices = sample["omitted_slices"] + sum(len(lane["slices"]) for lane in sample["lanes"])
+    missing = {
+        "guide": len(sample["guides"]) - guides,
+        "row": len(sample["lanes"]) - len(lanes),
+        "GPU event": slices - sum(len(drawn) for _, drawn in lanes),
+    }
+    parts = [count(number, noun) for noun, number in missing.items() if number]
+    if not parts:
+        return None
+    return tag("p", f"Not drawn: {', '.join(parts)}. A gap here need not be idle time.", class_="hint omitted")
+
+
+def _zoom_buttons() -> Html:
+    return join(
+        [
+            tag("input", type="radio", name="zoom", id=f"zoom{zoom}", checked=zoom == 1),
+            tag("label", "Whole pass" if zoom == 1 else f"{zoom}\N{MULTIPLICATION SIGN}", for_=f"zoom{zoom}"),
+        ]
+        for zoom in _ZOOMS
+    )
+
+
+def _ruler(span_us: float) -> Html:
+    """Four marks to a screen at every zoom: the style sheet shows a mark from the zoom in its class."""
+    marks = 4 * _ZOOMS[-1]
+    unit, size_us = ("ms", 1000) if span_us >= 1000 else ("µs", 1)
+    return tag(
+        "div",
+        (
+            tag(
+                "span",
+                f"{span_us * mark / marks / size_us:.4g} {unit}",
+                class_=f"z{next(zoom for zoom in _ZOOMS if mark * zoom % _ZOOMS[-1] == 0)}",
+            )
+            for mark in range(marks)
+        ),
+        class_="ruler",
+    )
+
+
+def _guide(start_us: float, dur_us: float, layer_id: int, *, span_us: float) -> Html:
+    return tag(
+        "div",
+        tag("span", tag("span", "L"), layer_id),
+        style=f"left:{percent(start_us, span_us)};width:{percent(dur_us, span_us)}",
+        data_layer=layer_id,
+        title=f"L{layer_id}: {duration(dur_us)}",
+    )
+
+
+def _lane(slices: list[Slice], span_us: float, ranks: dict[int, int], names: list[str]) -> Html:
+    """One path a kernel name, not one element a slice, which keeps the page small."""
+    scale = _WIDTH / span_us if span_us > 0 else 0
+    outlines: dict[int, list[str]] = defaultdict(list)
+    for start_us, dur_us, name in slices:
+        width = max(1, round(dur_us * scale))
+        outlines[ranks.get(name, len(names))].append(f"M{round(start_us * scale)} 0h{width}v1h-{width}z")
+    paths = (
+        tag(
+            "path",
+            tag("title", kernel_name(names[rank]) if rank < len(names) else "other kernels"),
+            d="".join(parts),
+            class_=f"k{rank}" if rank < _COLOURED else None,
+        )
+        for rank, parts in sorted(outlines.items())
+    )
+    return tag("svg", paths, viewBox=f"0 0 {_WIDTH} 1", preserveAspectRatio="none")
