@@ -1,0 +1,1 @@
+"""The loopback server that shows a trace in Perfetto, beside its summary."""

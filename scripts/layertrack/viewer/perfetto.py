@@ -1,0 +1,64 @@
+"""The address that opens the Perfetto UI on the right rows and at the right time."""
+
+from __future__ import annotations
+
+import json
+import re
+from urllib.parse import quote, urlsplit
+
+from layertrack.errors import LayerTrackError
+from layertrack.report.page_parts.passes import Pass, Record
+
+PUBLIC_UI = "https://ui.perfetto.dev"
+
+# Perfetto matches these against a row's label: "Layer guide 1000", "python3 0", "Process 0".
+_GUIDE_ROWS = "^Layer guide"
+# A GPU's pid is its device index.
+_LIKELY_GPU_GROUPS = r"(^| )(\d|1[0-5])$"
+_EVERY_GROUP = "."
+# The origin goes into a Content-Security-Policy header, so it is held to what that can express.
+_HOST_AND_PORT = re.compile(r"[A-Za-z0-9._-]+(:\d{1,5})?")
+
+
+def checked_ui_url(url: str) -> str:
+    """The UI's address without a fragment, which is where Perfetto takes its own arguments."""
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and _HOST_AND_PORT.fullmatch(parts.netloc) and parts.port != 0:
+            return parts._replace(path=parts.path or "/", fragment="").geturl()
+    except ValueError:
+        pass
+    raise LayerTrackError(
+        f"--ui-url {url!r} is not usable. Give http:// or https://, a host name or IPv4 address, and no password, "
+        "such as http://localhost:10000."
+    )
+
+
+def origin_of(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc}"
+
+
+def frame_url(ui_url: str, report: Record | None, first_pass: Pass | None) -> str:
+    commands = [
+        {"id": "dev.perfetto.ExpandTracksByRegex", "args": [_gpu_groups(report)]},
+        # Even with no report of them: a compacted or copied trace keeps its guides.
+        {"id": "dev.perfetto.PinTracksByRegex", "args": [_GUIDE_ROWS]},
+    ]
+    arguments = {"mode": "embedded", "startupCommands": json.dumps(commands)}
+    if first_pass:
+        start_ns, end_ns = int(first_pass.record["start_ns"]), int(first_pass.record["end_ns"])
+        # Perfetto rounds times through doubles, and ignores a window that then ends 1 ns outside the trace.
+        inset_ns = 1 + (abs(end_ns) >> 51)
+        arguments |= {"visStart": str(start_ns + inset_ns), "visEnd": str(end_ns - inset_ns)}
+    return f"{ui_url}#!/viewer?" + "&".join(f"{name}={quote(value, safe='')}" for name, value in arguments.items())
+
+
+def _gpu_groups(report: Record | None) -> str:
+    pids = {record["pid"] for record in (report["stacks"] or report["gpus"])} if report else set()
+    if not pids:
+        return _LIKELY_GPU_GROUPS
+    if not all(isinstance(pid, int) and 0 <= pid < 2**32 for pid in pids):
+        # Perfetto gives such a process a number of its own choosing.
+        return _EVERY_GROUP
+    return f"(^| )({'|'.join(map(str, sorted(pids)))})$"
