@@ -7,6 +7,7 @@ import re
 from urllib.parse import quote, urlsplit
 
 from layertrack.errors import LayerTrackError
+from layertrack.report.page_parts.markup import printable
 from layertrack.report.page_parts.passes import Pass, Record
 
 PUBLIC_UI = "https://ui.perfetto.dev"
@@ -15,7 +16,6 @@ PUBLIC_UI = "https://ui.perfetto.dev"
 _GUIDE_ROWS = "^Layer guide"
 # A GPU's pid is its device index.
 _LIKELY_GPU_GROUPS = r"(^| )(\d|1[0-5])$"
-_EVERY_GROUP = "."
 # The origin goes into a Content-Security-Policy header, so it is held to what that can express.
 _HOST_AND_PORT = re.compile(r"[A-Za-z0-9._-]+(:\d{1,5})?")
 
@@ -56,9 +56,11 @@ def frame_url(ui_url: str, report: Record | None, first_pass: Pass | None) -> st
 
 def _gpu_groups(report: Record | None) -> str:
     pids = {record["pid"] for record in (report["stacks"] or report["gpus"])} if report else set()
-    if not pids:
-        return _LIKELY_GPU_GROUPS
-    if not all(isinstance(pid, int) and 0 <= pid < 2**32 for pid in pids):
-        # Perfetto gives such a process a number of its own choosing.
-        return _EVERY_GROUP
-    return f"(^| )({'|'.join(map(str, sorted(pids)))})$"
+    return "|".join(sorted(map(_group_pattern, pids))) or _LIKELY_GPU_GROUPS
+
+
+def _group_pattern(pid: int | str) -> str:
+    if isinstance(pid, str):
+        # A text pid becomes the group's name, before a number of Perfetto's choosing: "[TP00] 0 6959".
+        return rf"(^| ){re.escape(printable(pid))}( \d+)?$"
+    return f"(^| ){pid if 0 <= pid < 2**32 else 0}$"

@@ -72,6 +72,10 @@ def cells(*values: Child) -> Html:
     return join(tag("td", value) for value in values)
 
 
+def section_heading(title: str, *facts: str | None) -> Html:
+    return tag("h2", tag("span", title), " ", tag("small", " · ".join(filter(None, facts))))
+
+
 def hint(*children: Child) -> Html:
     return tag("p", children, class_="hint")
 
@@ -83,7 +87,7 @@ def omitted(shown: int, total: int, what: str) -> Html | None:
 
 
 def kernel_name(name: str) -> str:
-    return clip(printable(name).removeprefix("void "))
+    return printable(clip(name.removeprefix("void ")))
 
 
 def kernel(name: str) -> Html:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from layertrack.report.page_parts.charts import render_group
-from layertrack.report.page_parts.markup import Child, Html, count, hint, omitted, tag
+from layertrack.report.page_parts.markup import Child, Html, count, hint, omitted, section_heading, tag
 from layertrack.report.page_parts.passes import Pass, Record, gpu_title, passes_of, stack_title
 from layertrack.report.page_parts.timeline import render_timeline
 
@@ -72,7 +72,7 @@ def _header(report: Record) -> Html:
 def _group(report: Record, place: int, passes: list[Pass]) -> Html:
     group = report["layer_groups"][place]
     facts = [count(len(group["layers"]), "layer"), count(group["passes"], "pass"), group["phase"], group["method"]]
-    heading = tag("h2", stack_title(group, report), tag("small", " · ".join(filter(None, facts))))
+    heading = section_heading(stack_title(group, report), *facts)
     own = [one for one in passes if one.group == place]
     body = render_group(group, own, _HEAT_CELLS if place else _HEAT_CELLS_FIRST_GROUP)
     return tag("details", tag("summary", heading), body, open=place < 3, class_="group", data_group=place)

@@ -14,6 +14,7 @@ from layertrack.report.page_parts.markup import (
     kernel,
     kernel_name,
     percent,
+    section_heading,
     tag,
 )
 from layertrack.report.page_parts.passes import Pass, Record, stack_title
@@ -58,7 +59,7 @@ def render_timeline(report: Record, passes: list[Pass]) -> Html | None:
     title = stack_title(shown.record, report) if shown else sample["stack"]
     return tag(
         "section",
-        tag("h2", f"Pass {sample['pass_index']}", tag("small", f"{title} · {duration(span_us)}")),
+        section_heading(f"Pass {sample['pass_index']}", title, duration(span_us)),
         _zoom_buttons(),
         tag(
             "div",
