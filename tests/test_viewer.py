@@ -1,0 +1,212 @@
+"""The viewer in headless Chromium, beside the real Perfetto UI on a loopback port."""
+
+import contextlib
+import json
+import shutil
+
+import pytest
+
+from support.browser import PerfettoFrame, chromium, new_page, run_script, site, viewer
+from support.perfetto import ui_folder
+from support.reports import made_up_report
+from synthetic import Capture, Model, generate, generate_ranks, merge, read_events, span_ns
+
+pytestmark = pytest.mark.browser
+
+DEPTH, PASSES, SLOW_LAYER = 8, 3, 5
+MARKUP = "</script><!--<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as one:
+        yield one
+
+
+@pytest.fixture(scope="module")
+def ui_url():
+    with site(ui_folder()) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def opened(browser, ui_url):
+    @contextlib.contextmanager
+    def open_viewer(trace, *, ui_url=ui_url, ui_is_reachable=True, prepare=lambda page: None):
+        with (
+            viewer(trace, "--ui-url", ui_url) as server,
+            new_page(browser, [server.url, ui_url] if ui_is_reachable else [server.url]) as page,
+        ):
+            prepare(page)
+            page.goto(server.url)
+            yield page
+
+    return open_viewer
+
+
+def written(script, source, output, *flags):
+    result = run_script(script, "--trace", source, "--output", output, *flags)
+    assert result.returncode == 0, result.stderr
+    return output
+
+
+def label(trace, folder, *flags):
+    return written("add_layer_track.py", trace.write(folder / "source.json"), folder / "labelled.json.gz", *flags)
+
+
+def guides_in(path):
+    """{(pass, layer): (start_ns, end_ns)}, from the trace itself and not from its report."""
+    guides = (event for event in read_events(path) if event.get("cat") == "layer_guide")
+    return {(guide["args"]["pass_index"], guide["args"]["layer_id"]): span_ns(guide) for guide in guides}
+
+
+def whole_pass(guides, pass_index):
+    return guides[pass_index, 0][0], guides[pass_index, DEPTH - 1][1]
+
+
+def assert_fills(window, span, share):
+    """The span lies in the middle of the window and takes about this share of it."""
+    length = span[1] - span[0]
+    assert abs(sum(window) - sum(span)) / 2 < 0.02 * length
+    assert length / (window[1] - window[0]) == pytest.approx(share, abs=0.03)
+
+
+def has_row(rows, prefix):
+    return any(row.startswith(prefix) for row in rows)
+
+
+@pytest.fixture(scope="module")
+def labelled(tmp_path_factory):
+    model = Model(depth=DEPTH, slow_layer=SLOW_LAYER, side_stream=True)
+    # Times since 1970 are the hard case: Perfetto rounds them, and its zoom message takes doubles.
+    trace = generate(model, Capture(passes=("eager",) * PASSES, epoch_times=True, cpu_ops=False), seed=3)
+    return label(trace, tmp_path_factory.mktemp("labelled"), "--max-gpu-lanes", 10, "--stripe")
+
+
+def test_opens_on_the_first_pass_and_follows_every_way_of_choosing(opened, labelled):
+    guides = guides_in(labelled)
+    requests = []
+    with opened(labelled, prepare=lambda page: page.on("request", lambda one: requests.append(one))) as page:
+        perfetto = PerfettoFrame(page)
+        assert [row.startswith("Layer guide") for row in perfetto.pinned_rows()] == [True]
+        assert has_row(perfetto.open_rows(), "GPU lane")
+        assert_fills(perfetto.window_ns(), whole_pass(guides, 0), 1)
+        assert page.is_disabled("#previous-pass")
+        assert page.is_hidden("#problem")
+
+        for action, target, pass_index, layer_id in [
+            (page.click, ".outliers [data-layer]", 0, SLOW_LAYER),
+            (page.click, "#next-layer", 0, SLOW_LAYER + 1),
+            (page.click, "#next-pass", 1, SLOW_LAYER + 1),
+            (page.click, ".bars [data-layer='2']", 1, 2),
+            (page.click, ".heat [data-pass='2'] [data-layer='0']", 2, 0),
+            (page.click, "#previous-layer", 1, DEPTH - 1),
+            (page.keyboard.press, "ArrowLeft", 1, DEPTH - 2),
+            (page.keyboard.press, "Shift+ArrowRight", 2, DEPTH - 2),
+            (page.click, "#whole-pass", 2, None),
+            (page.click, "#previous-pass", 1, None),
+            (lambda value: page.select_option("#layer", value), "3", 1, 3),
+            (page.click, ".heat [data-pass='0'] .pass", 0, None),
+        ]:
+            window = perfetto.window_after(lambda action=action, target=target: action(target))
+            if layer_id is None:
+                assert_fills(window, whole_pass(guides, pass_index), 1)
+            else:
+                assert_fills(window, guides[pass_index, layer_id], 0.9)
+                assert page.inner_text("#selection b") == f"L{layer_id} in pass {pass_index}"
+
+    assert not [request.url for request in requests if request.post_data_buffer]
+    token = page.url.split("/")[3]
+    assert not [request.url for request in requests if token in request.headers.get("referer", "")]
+
+
+def test_a_click_before_the_trace_has_arrived_is_not_lost(opened, labelled):
+    held = []
+    with opened(labelled, prepare=lambda page: page.route("**/trace", lambda route: held.append(route))) as page:
+        page.get_by_text("Reading the trace").wait_for()
+        page.click(".heat [data-pass='1'] [data-layer='4']")
+        held[0].continue_()
+        perfetto = PerfettoFrame(page)
+        guide = guides_in(labelled)[1, 4]
+        perfetto.frame.wait_for_function(
+            f"() => app.trace.timeline.visibleWindow.duration < {2 * (guide[1] - guide[0])}"
+        )
+        assert_fills(perfetto.window_ns(), guide, 0.9)
+
+
+def test_a_trace_compacted_after_labelling_keeps_its_guide_pinned(opened, tmp_path):
+    labelled = label(generate(Model(depth=DEPTH), Capture(cpu_ops=False), seed=1), tmp_path)
+    with opened(written("compact_gpu_tracks.py", labelled, tmp_path / "compacted.json")) as page:
+        perfetto = PerfettoFrame(page)
+        assert has_row(perfetto.pinned_rows(), "Layer guide")
+        assert has_row(perfetto.open_rows(), "GPU lane")
+        assert "compact view" in page.inner_text("#summary")
+        assert page.is_hidden("#controls")
+
+
+def test_a_trace_opens_without_its_report(opened, labelled, tmp_path):
+    with opened(shutil.copy(labelled, tmp_path / "copy.json.gz")) as page:
+        perfetto = PerfettoFrame(page)
+        assert has_row(perfetto.pinned_rows(), "Layer guide")
+        assert has_row(perfetto.open_rows(), "GPU lane")
+        assert "No report" in page.inner_text("#summary")
+
+
+def test_a_merged_file_opens_with_every_rank_expanded(opened, tmp_path):
+    ranks = generate_ranks(Model(depth=DEPTH), Capture(cpu_ops=False), ranks=2)
+    with opened(label(merge(ranks), tmp_path, "--max-gpu-lanes", 1)) as page:
+        perfetto = PerfettoFrame(page)
+        assert len(perfetto.pinned_rows()) == 2
+        assert sum(row.startswith("GPU lane") for row in perfetto.open_rows()) == 2
+        assert len(set(page.locator("#stack option").all_inner_texts())) == 2
+
+
+def with_report(folder, report):
+    (folder / "trace.json").write_text('{"traceEvents": []}')
+    (folder / "trace.json.layers.json").write_text(json.dumps(report))
+    return folder / "trace.json"
+
+
+def test_the_summary_works_without_perfetto_and_names_stay_text(opened, ui_url, tmp_path):
+    with opened(with_report(tmp_path, made_up_report(stacks=2, text=MARKUP)), ui_is_reachable=False) as page:
+        assert f"{ui_url} cannot be reached" in page.wait_for_selector("#problem").inner_text()
+        assert page.locator("#summary").bounding_box()["width"] == page.viewport_size["width"]
+        page.click("[data-group='1'] .bars [data-layer='1']")
+        assert "wall 300 µs" in page.inner_text("#selection")
+        assert page.inner_text("#selection code") == f"top {MARKUP}"
+        assert page.locator("#stack option:checked").inner_text() == f"stack1 {MARKUP}"
+        assert MARKUP in page.locator("#pass option:checked").inner_text()
+        assert page.locator("img").count() == 0
+
+
+def test_a_site_that_is_not_perfetto_gets_no_trace(opened, tmp_path):
+    requests = []
+
+    def prepare(page):
+        page.clock.install()
+        page.on("request", lambda request: requests.append(request.url))
+
+    with site(tmp_path) as url, opened(with_report(tmp_path, made_up_report()), ui_url=url, prepare=prepare) as page:
+        page.clock.fast_forward(60_000)
+        assert "cannot be reached" in page.wait_for_selector("#problem").inner_text()
+    assert url in requests
+    assert page.url + "trace" not in requests
+
+
+def test_passes_and_layers_that_the_summary_omits_are_reachable(opened, tmp_path):
+    report = made_up_report(depth=200, passes=20, stacks=10)
+    with opened(with_report(tmp_path, report), ui_is_reachable=False) as page:
+        assert page.locator("[data-group='9'], .bars [data-layer='199']").count() == 0
+        page.select_option("#stack", "9")
+        assert (page.locator("#pass option").count(), page.locator("#layer option").count()) == (20, 1 + 200)
+        page.select_option("#pass", index=19)
+        page.select_option("#layer", index=200)
+        assert page.inner_text("#selection b") == "L199 in pass 19"
+        assert page.is_disabled("#next-layer")
+        assert page.is_disabled("#next-pass")
+
+
+def test_a_trace_that_cannot_be_read_is_explained(opened, tmp_path):
+    trace = with_report(tmp_path, made_up_report())
+    with opened(trace, prepare=lambda _: trace.unlink()) as page:
+        assert "can no longer be read" in page.wait_for_selector("#problem").inner_text()

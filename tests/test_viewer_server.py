@@ -1,0 +1,269 @@
+"""serve_local_trace.py, seen from its terminal and its socket."""
+
+import hashlib
+import http.client
+import json
+import os
+import re
+import signal
+import socket
+import struct
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import parse_qs
+
+import pytest
+
+from layertrack.viewer.page import build_page
+from layertrack.viewer.server import ViewerServer
+from support.browser import run_script, viewer
+from support.reports import EPOCH_NS, LAYER_NS, made_up_report
+
+TRACE = b'{"traceEvents": []}'
+UI = "http://perfetto.invalid/"  # only ever written into a page; nothing here loads it
+posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals or an executable script")
+
+
+@pytest.fixture
+def trace(tmp_path):
+    path = tmp_path / "my trace 层.json"
+    path.write_bytes(TRACE)
+    return path
+
+
+def write_report(trace, report, suffix=".layers.json"):
+    text = report if isinstance(report, str) else json.dumps(report)
+    trace.with_name(trace.name + suffix).write_text(text, encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    trace = tmp_path_factory.mktemp("served") / "trace.json"
+    trace.write_bytes(TRACE)
+    write_report(trace, made_up_report())
+    trace.with_name("other.json").write_text("private")
+    with viewer(trace, "--ui-url", UI) as one:
+        yield one
+
+
+def request(port, path, method="GET", hosts=("127.0.0.1",)):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    connection.putrequest(method, path, skip_host=True)
+    for host in hosts:
+        connection.putheader("Host", host)
+    connection.endheaders()
+    return connection.getresponse()
+
+
+def data_of(html):
+    return json.loads(re.search(rb'<script type="application/json">(.*?)</script>', html)[1])
+
+
+def test_serves_the_page_and_the_trace(served):
+    assert re.fullmatch(r"http://127\.0\.0\.1:\d+/[\w-]{32}/", served.url)
+    page = request(served.port, served.path)
+    assert b"Time per layer" in page.read()
+    assert page.headers["Referrer-Policy"] == "no-referrer"
+    assert "frame-src http://perfetto.invalid;" in page.headers["Content-Security-Policy"]
+    trace = request(served.port, served.path + "trace")
+    assert trace.read() == TRACE
+    assert "Access-Control-Allow-Origin" not in trace.headers
+    assert request(served.port, served.path + "trace", "HEAD").headers["Content-Length"] == str(len(TRACE))
+    assert request(served.port, served.path.rstrip("/")).headers["Location"] == served.path
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("/", "/trace", "/trace.json", "/favicon.ico", "/wrong/", "/wrong/trace", "/%C3%A9/trace"),
+        *("/{token}x/trace", "/{token}/other.json", "/{token}/trace.json.layers.json", "/{token}/../other.json"),
+        *("/{token}/trace/../other.json", "/{token}/%2e%2e/other.json", "/{token}/viewer.js"),
+    ],
+)
+def test_serves_nothing_else(served, path):
+    token = served.path.strip("/")
+    response = request(served.port, path.format(token=token))
+    assert response.status == 404
+    assert token.encode() not in response.read()
+
+
+@pytest.mark.parametrize("method", ["POST", "PUT", "DELETE", "OPTIONS"])
+def test_only_reads(served, method):
+    assert request(served.port, served.path + "trace", method).status == 501
+
+
+@pytest.mark.parametrize(
+    "hosts", [["other.invalid"], ["127.0.0.1.other.invalid"], ["localhost:1@other.invalid"], [], ["127.0.0.1", "x"]]
+)
+def test_rejects_a_foreign_host(served, hosts):
+    for name in ("", "trace"):
+        assert request(served.port, served.path + name, hosts=hosts).status == 403
+
+
+def test_accepts_the_near_end_of_a_tunnel(served):
+    assert request(served.port, served.path + "trace", hosts=["localhost:8000"]).read() == TRACE
+
+
+def test_binds_to_loopback_under_a_fresh_token(trace):
+    page = build_page(trace, UI)
+    with ViewerServer(trace, page, 0) as first, ViewerServer(trace, page, 0) as second:
+        assert first.socket.getsockname()[0] == "127.0.0.1"
+        assert first.token != second.token
+
+
+def test_streams_a_large_file(trace):
+    expected, received = hashlib.sha256(), hashlib.sha256()
+    with trace.open("wb") as file:
+        for number in range(64):
+            file.write(block := bytes([number]) * 2**20)
+            expected.update(block)
+    with ViewerServer(trace, build_page(trace, UI), 0) as server, ThreadPoolExecutor() as pool:
+        pool.submit(server.handle_request)
+        tracemalloc.start()
+        try:
+            response = request(server.port, f"/{server.token}/trace")
+            while block := response.read(2**16):
+                received.update(block)
+            peak_bytes = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert received.digest() == expected.digest()
+    assert peak_bytes < 8 * 2**20
+
+
+def test_survives_dropped_and_silent_connections(trace):
+    trace.write_bytes(bytes(32 * 2**20))
+    with viewer(trace) as one, socket.create_connection(("127.0.0.1", one.port)):
+        for _ in range(3):
+            with socket.create_connection(("127.0.0.1", one.port)) as dropped:
+                dropped.sendall(f"GET {one.path}trace HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+                assert dropped.recv(12) == b"HTTP/1.0 200"
+                reset_on_close = struct.pack("hh" if os.name == "nt" else "ii", 1, 0)
+                dropped.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset_on_close)
+        assert len(request(one.port, one.path + "trace").read()) == 32 * 2**20
+        assert one.stop()[1] == ""
+
+
+def test_a_trace_removed_while_serving(trace):
+    with viewer(trace) as one:
+        trace.unlink()
+        assert request(one.port, one.path + "trace").status == 410
+        assert request(one.port, one.path).status == 200
+
+
+@posix_only
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+def test_stops_cleanly_and_tells_remote_users_how_to_connect(trace, signal_number):
+    # A shell's background job inherits an ignored SIGINT, which a terminal's user never has.
+    with viewer(trace, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as one:
+        assert request(one.port, one.path).status == 200
+        output, errors = one.stop(signal_number)
+    assert (one.process.returncode, errors) == (0, "")
+    assert f"ssh -L {one.port}:127.0.0.1:{one.port} " in output
+    assert "https://ui.perfetto.dev" in output
+    assert "No report" in output
+
+
+def test_a_busy_port_is_an_error_and_a_freed_one_is_taken(trace):
+    with viewer(trace) as first:
+        result = run_script("serve_local_trace.py", "--trace", trace, "--port", first.port)
+        assert (result.returncode, result.stdout) == (2, "")
+        assert f"port {first.port}: it is in use. Choose another --port" in result.stderr
+        assert request(first.port, first.path).read()
+    with viewer(trace, "--port", first.port) as second:
+        assert second.port == first.port
+
+
+@posix_only
+def test_open_hands_the_address_to_the_browser(trace, tmp_path):
+    stand_in = tmp_path / "browser"
+    stand_in.write_text(f"#!{sys.executable}\nimport sys\nprint('opened', sys.argv[1])\n")
+    stand_in.chmod(0o755)
+    with viewer(trace, "--open", "--ui-url", UI, env={"BROWSER": str(stand_in), "PATH": ""}) as one:
+        outcome = next(line for line in one.process.stdout if line.startswith(("opened", "No browser")))
+    assert outcome == f"opened {one.url}\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("missing.json", [], "there is no file at"),
+        (".", [], "is a folder"),
+        ("empty.json", [], "is empty"),
+        ("trace.json.layers.json", [], "is a report. Pass its trace"),
+        ("trace.json", ["--port", "65536"], "is not a port"),
+        ("trace.json", ["--port=-1"], "is not a port"),
+        ("trace.json", ["--ui-url", "localhost:10000"], "Give http://"),
+        ("trace.json", ["--ui-url", "javascript:alert(1)"], "Give http://"),
+        ("trace.json", ["--ui-url", "http://a.invalid; script-src *"], "Give http://"),
+        ("trace.json", ["--ui-url", "http://a.invalid:99999"], "Give http://"),
+    ],
+)
+def test_bad_usage(tmp_path, name, flags, message):
+    (tmp_path / "trace.json").write_bytes(TRACE)
+    (tmp_path / "empty.json").touch()
+    write_report(tmp_path / "trace.json", made_up_report())
+    result = run_script("serve_local_trace.py", "--trace", tmp_path / name, *flags)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("suffix", [".layers.json", ".compact.json"])
+def test_finds_either_report(trace, suffix):
+    write_report(trace, made_up_report(), suffix)
+    page = build_page(trace, UI)
+    assert page.notice is None
+    assert b"evidence name" in page.html
+
+
+@pytest.mark.parametrize(
+    ("report", "reason"),
+    [
+        (json.dumps(made_up_report())[:-50], "column"),
+        ("[]", "not a report"),
+        ("[" * 100_000, "cannot be used"),
+        ({"schema_version": 2}, "schema version 1"),
+        ({"schema_version": 1}, "it lacks 'layers'"),
+        (made_up_report() | {"layers": [{"wall_us": float("nan")}]}, "NaN is not a number"),
+    ],
+    ids=["cut", "array", "deep", "newer", "bare", "nan"],
+)
+def test_a_damaged_report_costs_only_the_summary(trace, report, reason):
+    write_report(trace, report)
+    page = build_page(trace, UI)
+    assert reason in page.notice
+    assert b"cannot be used" in page.html
+    assert "PinTracksByRegex" in data_of(page.html)["frameUrl"]
+
+
+def test_any_field_of_the_wrong_type_still_gives_a_page(trace):
+    report = made_up_report(depth=4, passes=1)
+    unusable = 0
+
+    def fields(value):
+        if isinstance(value, dict | list):
+            for key in list(value) if isinstance(value, dict) else range(min(len(value), 1)):
+                yield value, key
+                yield from fields(value[key])
+
+    for holder, key in list(fields(report)):
+        kept = holder[key]
+        for holder[key] in (None, "<hr>", -1, [[]], {"<hr>": 1}):
+            write_report(trace, report)
+            page = build_page(trace, UI)
+            assert b"<hr>" not in page.html
+            assert data_of(page.html)["frameUrl"].startswith(UI)
+            unusable += page.notice is not None
+        holder[key] = kept
+    assert unusable
+
+
+def test_nanoseconds_reach_the_browser_as_exact_strings(trace):
+    write_report(trace, made_up_report(depth=8, passes=2))
+    data = data_of(build_page(trace, UI).html)
+    start_ns = EPOCH_NS + (8 + 2) * LAYER_NS
+    assert data["passes"][1]["layers"][2][:3] == [2, str(start_ns), str(start_ns + 100_000)]
+    arguments = parse_qs(data["frameUrl"].partition("?")[2])
+    assert 249 < int(arguments["visStart"][0]) - EPOCH_NS < 1000
+    assert 249 < EPOCH_NS + 8 * LAYER_NS - int(arguments["visEnd"][0]) < 1000
