@@ -163,7 +163,7 @@ class Network:
         first = self.norm(f"{path}.input_layernorm", residual=number > 0 or not self.model.first_norm_differs)
         first += self.attention(attention, f"{path}.self_attn")
         second = self.feed_forward(feed_forward, f"{path}.mlp") + self._end_of_half()
-        if self.model.layout == "parallel":
+        if self.model.layout == "parallel" or self.model.one_norm:
             second.append(self.op("residual", ADD, 3))
         else:
             first += self._end_of_half()

@@ -15,6 +15,7 @@ class Model:
     layout: Layout = "uniform"
     dense_layers: int = 2  # dense_then_moe: how many come first
     hybrid_period: int = 4  # hybrid: the last of every so many layers has full attention
+    one_norm: bool = False  # parallel blocks, as in the "parallel" layout, under any other layout
     fused_norms: bool = True  # otherwise six elementwise kernels a norm, and separate residual adds
     first_norm_differs: bool = True  # L0 has no residual to add
     head_norms: bool = False  # queries and keys are normalised too
