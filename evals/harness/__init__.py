@@ -1,0 +1,1 @@
+"""Prepares, runs and grades the agent evals."""
