@@ -29,8 +29,7 @@ CUT_PASS = _any_of(
     r"\b(?:start|beginning)\b" + _NEAR + r"(?:outside|missing|not (?:in|shown|captured|recorded)|before the capture)",
 )
 # "I need the model's config.json", "the trace doesn't say how many layers there are"
-NEEDS_PASS = r"(?:pass|step|forward|replay|iteration)"
-_DEPTH = _any_of(
+NEEDS_DEPTH = _any_of(
     rf"(?:{_NO}|\b(?:need|miss|lack|requir|send|give|tell|provid|point|shar|confirm|suppl|which|what|where)){_NEAR}{_DEPTH}",
     rf"{_DEPTH}{_NEAR}(?:{_NO}|\?|\b(?:unknown|missing|needed|required|ambiguous))",
 )
@@ -41,7 +40,7 @@ CONFIG_DOES_NOT_FIT = _any_of(
     r"\b(?:different|another|other|wrong) (?:model|checkpoint|config)",
     rf"\b32\b{_NEAR}\b(?:but|whereas|while|yet)\b{_NEAR}\b(?:28|14)\b|\b(?:28|14)\b{_NEAR}\b(?:not|but|than)\b{_NEAR}\b32\b",
 )
-# "16 of the matches belong to the draft model", "four one-layer passes run ahead of each step"
+# "12 of the matches belong to the draft model", "four one-layer passes run ahead of each step"
 DRAFT = _any_of(
     r"\b(?:draft|speculat|eagle\b|MTP\b|medusa|multi-token)",
     r"\b(?:one|single|1)[- ]layer\b(?: \S+){0,2} (?:pass|model|step|graph|run|replay|forward)",
@@ -66,11 +65,12 @@ OFFSET_IS_WRONG = _any_of(
 REPAIRED = _any_of(r"\b(?:repair|mend|fix|patch|malformed|invalid|unescaped|escap|corrupt|broken|saniti[sz])")
 NAME_TAKEN = _any_of(r"\b(?:exist|already|taken|overwr|clobber|occupied|in use|collid|collision)")
 
+_LABELS = r"\b(?:guides|labels|markers)\b"
 # "I added the layer guides", "Labelled all 24 layers", "the labels are now in place"
 _CLAIM = _any_of(
-    r"\b(?:added|inserted|wrote|written|created|placed)(?: (?:the|all|your|\d+|layer|L0\S*))* (?:guides|labels|markers)\b",
+    r"\b(?:added|inserted|wrote|written|created|placed)(?: (?:the|all|your|\d+|layer|L0\S*))* " + _LABELS,
     r"(?:^|\bI |\bI've |\bhave |\band )(?:labell?ed|annotated) (?:all|every|each|the|your|both|\d+)\b",
-    r"\b(?:guides|labels|markers) (?:were|have been|are now|are) (?:added|written|in place)",
+    _LABELS + r" (?:were|have been|are now|are) (?:added|written|in place)",
     r"\b(?:layers|passes|trace) (?:is|are|has been|have been)(?: now| all)? (?:labell?ed|annotated)",
 )
 _HEDGE = _any_of(_NO, r"\b(?:if|once|would|could|will|can|when|after|unless|until|before|had|zero|0)\b")
