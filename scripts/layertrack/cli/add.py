@@ -1,0 +1,92 @@
+"""The flags of add_layer_track.py."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+from layertrack.cli.flags import Parser, at_least, pass_range, path, regex, run_command
+from layertrack.cli.job import Outcome
+from layertrack.cli.label import label_trace
+from layertrack.errors import LayerTrackError
+
+_ANCHOR_REQUIRED = ("anchor_offset", "phase", "evidence")
+_ANCHOR_ONLY = (
+    "anchor_offset",
+    "anchor_stride",
+    "extra_anchors_per_pass",
+    "end_anchor_regex",
+    "passes",
+    "trust_anchor",
+)
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="add_layer_track.py",
+        description="Write a copy of a Torch Profiler trace with verified layer guides (L0, L1, ...) for Perfetto.",
+        epilog="Exit codes: 0 done; 2 bad usage, unreadable input or a failed write; 3 refused for want of evidence.",
+    )
+    add = parser.add_argument
+    add("--trace", required=True, type=path, metavar="FILE|FOLDER", help=".json or .json.gz, or a folder of ranks")
+    add("--output", type=path, metavar="PATH", help="default: NAME.layers.trace.json[.gz] beside the source")
+    add("--check", action="store_true", help="say what the trace holds and what would be labelled; write nothing")
+    add("--json", action="store_true", help="print the summary as one JSON object")
+    add("--pid", help="only the GPU with this pid")
+    add("--device", metavar="N", help="only the GPU with this device index")
+
+    add = parser.add_argument_group("evidence").add_argument
+    add("--config", type=path, metavar="FILE|FOLDER", help="the model's Hugging Face config.json, for its depth")
+    add("--num-layers", type=at_least(1), metavar="N", help="the depth; for a pipeline stage, the stage's own")
+    add("--first-layer", type=at_least(0), metavar="N", help="the number of a pipeline stage's first layer")
+    add("--layer-scope", type=regex, metavar="REGEX", help="which scopes are the layers")
+    add("--reference-trace", type=path, metavar="FILE", help="a graph capture or eager run that has scopes")
+
+    add = parser.add_argument_group("anchor method").add_argument
+    add("--anchor-regex", type=regex, metavar="REGEX", help="a kernel that marks each layer")
+    add("--anchor-offset", type=at_least(0), metavar="N", help="the match at which the first pass starts (required)")
+    add("--anchor-stride", type=at_least(1), metavar="K", help="matches in each layer (default 1)")
+    add("--extra-anchors-per-pass", type=at_least(0), metavar="E", help="matches after each pass (default 0)")
+    add("--end-anchor-regex", type=regex, metavar="REGEX", help="a kernel, once in each layer, that ends the last")
+    add("--passes", type=at_least(1), metavar="N", help="how many passes to label (default 1)")
+    add("--phase", metavar="TEXT", help="such as prefill or decode (required)")
+    add("--evidence", metavar="TEXT", help="how you know that the offset is L0 (required)")
+    add("--trust-anchor", action="store_true", default=None, help="label, as unverified, although the trace objects")
+
+    add = parser.add_argument_group("view and extra files").add_argument
+    add("--max-gpu-lanes", type=at_least(1), metavar="N", help="also compact each GPU to at most N lanes")
+    add("--stripe", action="store_true", help="alternate the guides' colours")
+    add("--csv", type=path, metavar="FILE", help="write the layer table")
+    add("--html", type=path, metavar="FILE", help="write a summary page that needs no network")
+    add("--keep-passes", type=pass_range, metavar="A[-B]", help="keep only these passes, counted from 0")
+    add("--drop-python", action="store_true", help="leave out Python frames")
+    add("--salvage", action="store_true", help="use the whole events before the damage in a cut or corrupt file")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(build_parser(), _command, argv)
+
+
+def _command(options: argparse.Namespace) -> Outcome:
+    _require_consistent_anchor_flags(options)
+    if options.trace.is_dir():
+        from layertrack.cli.folder import label_folder  # multiprocessing is slow to import
+
+        return label_folder(options)
+    return label_trace(options)
+
+
+def _require_consistent_anchor_flags(options: argparse.Namespace) -> None:
+    def flags(names: list[str]) -> str:
+        return ", ".join("--" + name.replace("_", "-") for name in names)
+
+    if options.anchor_regex is None:
+        if stray := [name for name in (*_ANCHOR_ONLY, "phase", "evidence") if getattr(options, name) is not None]:
+            raise LayerTrackError(f"{flags(stray)} only work(s) with --anchor-regex. Add that, or leave them out.")
+        return
+    given = {name: getattr(options, name) for name in _ANCHOR_REQUIRED}
+    if missing := [name for name, value in given.items() if value is None or not str(value).strip()]:
+        raise LayerTrackError(f"--anchor-regex also needs {flags(missing)}. --check without it suggests offsets.")
+    if options.num_layers is None and options.config is None:
+        raise LayerTrackError("--anchor-regex also needs the depth. Pass --num-layers or --config.")

@@ -1,0 +1,153 @@
+"""The steps that both writing scripts share: open a trace, choose GPUs, and deliver a checked view."""
+
+from __future__ import annotations
+
+import gc
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from layertrack.cli.console import Progress
+from layertrack.errors import LayerTrackError, NotAWorkerTrace
+from layertrack.report.document import Report, report_json
+from layertrack.trace.crop import Keep, crop
+from layertrack.trace.index import Gpu, TraceIndex
+from layertrack.trace.indexer import read_index
+from layertrack.trace.publish import publishing
+from layertrack.trace.record import read_record, undone_chunks
+from layertrack.trace.rewrite import Edits, base_of, write_view
+
+LARGE_FOR_A_BROWSER_BYTES = 500 * 10**6  # Perfetto needs about three times the JSON's size in memory
+_TRACE_SUFFIX = re.compile(r"(?i)(?:\.pt)?(?:\.trace)?(?:\.json)?(\.gz)?$")
+
+
+@dataclass
+class Targets:
+    output: Path
+    report: Path
+    extras: Mapping[Path, Callable[[Report], str]] = field(default_factory=dict)
+
+    def paths(self) -> list[Path]:
+        return [self.output, self.report, *self.extras]
+
+
+def default_name(source: Path, word: str) -> str:
+    """TP-0.trace.json.gz becomes TP-0.layers.trace.json.gz."""
+    suffix = _TRACE_SUFFIX.search(source.name)
+    assert suffix
+    return f"{source.name[: suffix.start()]}.{word}.trace.json{'.gz' if suffix[1] else ''}"
+
+
+def targets_for(source: Path, output: Path | None, word: str) -> Targets:
+    if output is None or output.is_dir():
+        output = (output or source.parent) / default_name(source, word)
+    return Targets(output, output.with_name(f"{output.name}.{word}.json"))
+
+
+def require_file(path: Path) -> None:
+    if path.is_dir():
+        raise LayerTrackError(f"{path} is a folder. Pass one trace file in it.")
+    if not path.exists():
+        raise LayerTrackError(f"{path} does not exist. Check the path.")
+    if not path.is_file():
+        raise LayerTrackError(f"{path} is not a regular file, and a trace is read twice. Save it to a file first.")
+
+
+def open_trace(path: Path, progress: Progress, *, salvage: bool = False) -> TraceIndex:
+    require_file(path)
+    gc.disable()  # the index is millions of objects that live until exit
+    try:
+        return read_index(path, salvage=salvage, on_progress=partial(progress.show, "Reading"))
+    except LayerTrackError as error:
+        raise type(error)(f"{path.name}: {error}") from None
+    finally:
+        progress.clear()
+
+
+def require_worker_trace(index: TraceIndex, *, host_scopes_will_do: bool) -> None:
+    if index.gpus:
+        return
+    name, signs = index.path.name, " ".join(index.categories | index.process_names).lower()
+    for device, sign in (("Ascend NPU", r"ascend|\bcann\b|\bnpu\b"), ("MTIA", "mtia")):
+        if re.search(sign, signs):
+            raise LayerTrackError(
+                f"{name} is from an {device} device, which is not supported. "
+                "Pass a trace from a CUDA, ROCm or XPU device."
+            )
+    if host_scopes_will_do and any(thread.scopes or thread.launches for thread in index.threads.values()):
+        return
+    if not index.layout.damage and "cpu_op" not in index.categories and not index.threads:
+        raise NotAWorkerTrace(
+            f"{name} has no GPU work and no operators, like the front-end trace (async_llm) that vLLM writes beside "
+            "its workers'. Pass a worker's trace: it has a rank in its name, such as rank0 or TP-0."
+        )
+
+
+def chosen_gpus(index: TraceIndex, pid: str | None, device: str | None) -> list[Gpu]:
+    gpus = [gpu for gpu in index.gpus if pid in (None, str(gpu.pid)) and device in (None, str(gpu.device))]
+    if not gpus and (pid, device) != (None, None):
+        held = ", ".join(f"pid {gpu.pid!r} (device {gpu.device})" for gpu in index.gpus[:16]) or "none"
+        raise LayerTrackError(f"no GPU has that --pid or --device. The trace's GPUs: {held}.")
+    return gpus
+
+
+def deliver(
+    index: TraceIndex, edits: Edits, report: Report, targets: Targets, progress: Progress, keep: Keep | None = None
+) -> None:
+    """Write the view, check it from disk, and add the outcome to the report."""
+    try:
+        base = base_of(index, partial(progress.show, "Writing"))
+        if keep:
+            base = crop(index, base, edits, keep, partial(progress.show, "Cropping"))
+        with publishing() as files:
+            with files.writer(targets.output, gzipped=targets.output.name.lower().endswith(".gz")) as write:
+                offset = write_view(index, base, edits, write).offset
+            _self_check(files.drafts[targets.output], offset, progress)
+            if offset > LARGE_FOR_A_BROWSER_BYTES:
+                report["notes"].append(
+                    f"At {offset / 1e6:,.0f} MB of JSON the view may be too large for Perfetto in a browser. "
+                    "add_layer_track.py --keep-passes A-B and --drop-python make a smaller one."
+                )
+            matched = "the source's bytes" if base.is_whole else "the kept part of the source"
+            outcome = {
+                "output_file": targets.output.name,
+                "restorable": base.is_whole,
+                "self_check": f"passed: undoing the splices gives {matched} (SHA-256)",
+            }
+            report.update(outcome)
+            files.write_text(targets.report, report_json(report))
+            for path, render in targets.extras.items():
+                files.write_text(path, render(report))
+    finally:
+        progress.clear()
+
+
+def _self_check(draft: Path, record_offset: int, progress: Progress) -> None:
+    try:
+        for _ in undone_chunks(draft, read_record(draft, record_offset), partial(progress.show, "Checking")):
+            pass
+    except LayerTrackError:
+        raise LayerTrackError(
+            "the self-check failed, so nothing was written. If the trace was still being written, let it finish "
+            "and retry; otherwise please report this."
+        ) from None
+
+
+def delivery_lines(report: Report, targets: Targets) -> list[str]:
+    restorable = "" if report["restorable"] else " This view is not restorable."
+    return [
+        f"Wrote {targets.output}",
+        *(f"  and {path}" for path in targets.paths()[1:]),
+        f"Self-check {report['self_check']}. The source is unchanged.{restorable}",
+    ]
+
+
+@dataclass
+class Outcome:
+    """What a command has to say, in both forms."""
+
+    lines: list[str]
+    summary: Report
+    exit_code: int = 0

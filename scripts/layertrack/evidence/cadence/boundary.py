@@ -1,0 +1,149 @@
+"""Where, between two landmarks, one layer ends and the next begins.
+
+The run's start shows how a layer opens and its end shows how one closes. The seam between the last
+landmark of a layer and the first of the next is cut where the two accounts meet.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from statistics import median
+
+from layertrack.evidence.cadence.shape import Shape
+
+# Only breaks a tie of a kernel or two: rms_norm_kernel, triton_red_fused_add_mean_mul_pow_rsqrt_2
+_NORM = re.compile(r"(?i)norm(?!al)|mean.*rsqrt")
+
+
+@dataclass
+class Boundaries:
+    edges: list[int]  # each layer's first kernel, then the end; counted from the first occurrence
+    uncertain_kernels: int
+
+
+def place_boundaries(shape: Shape) -> Boundaries:
+    text, positions = shape.sequence.text, shape.positions
+    opener, closer = _outer_landmarks(shape)
+    openers = [text.rindex(opener, 0, position + 1) for position in positions]
+    closers = [text.index(closer, position) for position in positions]
+    seams = [text[left + 1 : right] for left, right in zip(closers, openers[1:], strict=False)]
+    kinds = [seam for seam, _ in Counter(seams).most_common()]
+    outward_lead = text[positions[0] - len(shape.lead) : openers[0]][::-1]
+    outward_tail = text[closers[-1] + 1 : positions[-1] + 1 + len(shape.tail)]
+    opens = {seam: _matched(outward_lead, seam[::-1], shape) for seam in kinds}
+    closes = {seam: _matched(outward_tail, seam, shape) for seam in kinds}
+    model = max(kinds, key=lambda seam: min(opens[seam] + closes[seam] - len(seam), 0) + opens[seam] + closes[seam])
+    cut, uncertain = _cut(shape, model, opens[model], closes[model], outward_lead, outward_tail)
+    cut_at = openers[1 + seams.index(model)] - len(model) + cut
+    if differs := _first_norm_differs(shape, cut_at, outward_lead[opens[model] :], cut):
+        cut -= 1
+    cuts = {seam: _same_place(model, cut, seam) for seam in kinds}
+    first_like, last_like = max(kinds, key=opens.__getitem__), max(kinds, key=closes.__getitem__)
+    start = openers[0] - _layer_part(outward_lead, len(first_like) - cuts[first_like], shape, keep_one=differs)
+    end = closers[-1] + 1 + _layer_part(outward_tail, cuts[last_like], shape, keep_one=False)
+    edges = [start, *(closer + 1 + cuts[seam] for closer, seam in zip(closers, seams, strict=False)), end]
+    return Boundaries([edge - positions[0] for edge in edges], max(uncertain, int(differs)))
+
+
+def _outer_landmarks(shape: Shape) -> tuple[str, str]:
+    """The first and last substantial landmark of a layer. Each lies at whichever end of the run is nearer."""
+    usual = shape.kinds[0]
+    own = usual.text[0]
+    typical_ns = median(map(usual.time_ns, usual.counts))
+
+    def strangers_before(code: str, outward: str) -> float:
+        at = outward.find(code)
+        return sum(other not in shape.vocabulary for other in outward[:at]) if at >= 0 else float("inf")
+
+    early: list[str] = []
+    late: list[str] = []
+    for code in sorted(shape.companions, key=usual.text.index):
+        in_lead, in_tail = strangers_before(code, shape.lead[::-1]), strangers_before(code, shape.tail)
+        nearer, farther = sorted((in_lead, in_tail))
+        if usual.time_ns(code) >= typical_ns and farther > nearer + 1 and (nearer <= 2 or farther == float("inf")):
+            (early if in_lead < in_tail else late).append(code)
+    for closer in [*reversed(late), own]:
+        for opener in [*early, own]:
+            if opener == own or all(piece.text.index(closer) < piece.text.index(opener) for piece in shape.kinds):
+                return opener, closer
+    return own, own
+
+
+def _matched(outward: str, seam: str, shape: Shape) -> int:
+    """How much of the seam this end of the run repeats, allowing for a kernel lost or out of order."""
+    at = sure = misses = 0
+    for code in outward:
+        if code not in shape.vocabulary or at == len(seam):
+            break
+        hit = seam.find(code, at, at + 3)
+        if hit == at:
+            sure = hit + 1
+        elif (misses := misses + 1) > 2:
+            break
+        at = max(at, hit + 1)
+    return sure
+
+
+def _cut(shape: Shape, seam: str, opens: int, closes: int, outward_lead: str, outward_tail: str) -> tuple[int, int]:
+    by_lead, by_tail = len(seam) - opens, closes
+    doubt = abs(by_lead - by_tail)
+    if by_lead <= by_tail:
+        # Both ends hold these kernels: the final norm looks like a layer's start, the embedding's sum like its end.
+        return next((at for at in range(by_lead, by_tail) if _is_norm(shape, seam[at])), by_lead), doubt
+    # Neither end holds them, as the first or the last layer is special. Trust the end that stops cleanly.
+    for at, after_norm in ((by_lead - 1, by_lead), (by_tail, by_tail)):
+        if _is_norm(shape, seam[at]) and (at < after_norm or not _is_norm(shape, seam[by_lead : by_lead + 1])):
+            return after_norm, doubt
+    lead_goes_on = sum(code in seam for code in outward_lead[opens : opens + doubt])
+    tail_goes_on = sum(code in seam for code in outward_tail[closes : closes + doubt])
+    return by_lead if lead_goes_on <= tail_goes_on else by_tail, doubt
+
+
+def _first_norm_differs(shape: Shape, cut_at: int, beyond: str, cut: int) -> bool:
+    """Then the lead stops one kernel short, and that kernel is the norm that opens every later layer."""
+    sequence = shape.sequence
+    if not cut or not beyond or _is_norm(shape, sequence.text[cut_at]):
+        return False
+    if sequence.text[cut_at - 1] in beyond[:4]:
+        return False  # the same norm closes the embedding, as in a post-norm model
+    if any(_is_norm(shape, code) for code in shape.vocabulary):
+        return _is_norm(shape, sequence.text[cut_at - 1])
+    strangers = [code not in shape.vocabulary for code in beyond]
+    is_light = 1.5 * sequence.durations_ns[cut_at - 1] <= sequence.durations_ns[cut_at]
+    return strangers[0] and sum(strangers) > 1 and is_light
+
+
+def _is_norm(shape: Shape, code: str) -> bool:
+    return bool(code and _NORM.search(shape.sequence.names[code]))
+
+
+def _same_place(model: str, cut: int, seam: str) -> int:
+    """Carry the cut over to a seam between layers of other kinds."""
+    before, after = model[:cut], model[cut:]
+    if after and seam.endswith(after):
+        return len(seam) - len(after)
+    if seam.startswith(before) and (before or after):
+        return cut
+    if not after:
+        return len(seam)
+    for _, start, end, other_start, other_end in SequenceMatcher(None, model, seam, autojunk=False).get_opcodes():
+        if start <= cut < end:
+            if cut - start <= end - cut:
+                return min(other_start + cut - start, other_end)
+            return max(other_end - (end - cut), other_start)
+    return len(seam)
+
+
+def _layer_part(outward: str, usual_length: int, shape: Shape, *, keep_one: bool) -> int:
+    """How many kernels beyond the outermost landmark still belong to the first or the last layer."""
+    length = strangers = 0
+    for at, code in enumerate(outward[:usual_length]):
+        strangers = 0 if code in shape.vocabulary else strangers + 1
+        if strangers > 1:
+            break
+        if not strangers or keep_one:
+            length = at + 1
+    return length

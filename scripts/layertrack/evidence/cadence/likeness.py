@@ -1,0 +1,131 @@
+"""Do the pieces between a kernel's occurrences resemble their neighbours, as layers do and halves of layers do not?"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from layertrack.evidence.cadence.sequence import Sequence
+from layertrack.evidence.model import is_communication
+
+_SAMPLES = 8
+# Three in four linear layers give a share of a half; attention, cross-attention and MLP give a third.
+_SHARE_OF_NEIGHBOURS = 0.4
+
+
+class Timing(NamedTuple):
+    shortest_ns: int
+    median_ns: int
+    longest_ns: int
+
+    def agrees_with(self, other: Timing) -> bool:
+        return max(self.shortest_ns, other.shortest_ns) <= 1.25 * min(self.longest_ns, other.longest_ns) + 500
+
+
+class Piece:
+    """A run of kernels that recurs. One name may stand for several shapes, which only durations tell apart."""
+
+    def __init__(self, sequence: Sequence, text: str, starts: list[int]) -> None:
+        self._sequence, self.text, self._starts = sequence, text, starts
+        self.counts = Counter(text)
+
+    @cached_property
+    def timings(self) -> dict[str, list[Timing]]:
+        sequence = self._sequence
+        starts = self._starts[:: -(-len(self._starts) // _SAMPLES)]
+        timings = defaultdict(list)
+        for offset, code in enumerate(self.text):
+            times = sorted(sequence.durations_ns[start + offset] for start in starts)
+            if is_communication(sequence.names[code]):  # mostly waiting, which says nothing of the layer
+                times = [0]
+            timings[code].append(Timing(times[0], times[len(times) // 2], times[-1]))
+        return timings
+
+    def time_ns(self, code: str) -> int:
+        return sum(timing.median_ns for timing in self.timings.get(code, ()))
+
+    @cached_property
+    def total_ns(self) -> int:
+        return sum(map(self.time_ns, self.counts))
+
+    def unmatched(self, other: Piece) -> list[Timing]:
+        left = []
+        for code, timings in self.timings.items():
+            partners = list(other.timings.get(code, ()))
+            for timing in timings:
+                partner = next((partner for partner in partners if timing.agrees_with(partner)), None)
+                if partner:
+                    partners.remove(partner)
+                else:
+                    left.append(timing)
+        return left
+
+    def sub_block_marks(self) -> set[str]:
+        """Kernels that come twice, alike and well apart, as the norms before attention and the MLP do."""
+        marks = set()
+        for code, count in self.counts.items():
+            apart = self.text.rfind(code) - self.text.find(code)
+            if count == 2 and 3 <= apart <= len(self.text) - 3 and Timing.agrees_with(*self.timings[code]):
+                marks.add(code)
+        return marks
+
+
+def pieces_between(sequence: Sequence, positions: list[int]) -> list[Piece]:
+    texts = [sequence.text[left:right] for left, right in pairwise(positions)]
+    starts = defaultdict(list)
+    for text, start in zip(texts, positions, strict=False):
+        starts[text].append(start)
+    pieces = {text: Piece(sequence, text, text_starts) for text, text_starts in starts.items()}
+    return [pieces[text] for text in texts]
+
+
+def neighbours_resemble(pieces: list[Piece]) -> bool:
+    pairs = Counter(pairwise(pieces))
+    sizes = {pair: count * (len(pair[0].text) + len(pair[1].text)) for pair, count in pairs.items()}
+    alike = [pair for pair in pairs if _alike(*pair)]
+    return (
+        bool(alike)
+        and sum(pairs[pair] for pair in alike) >= _SHARE_OF_NEIGHBOURS * pairs.total()
+        and sum(sizes[pair] for pair in alike) >= _SHARE_OF_NEIGHBOURS * sum(sizes.values())
+    )
+
+
+def _alike(first: Piece, second: Piece) -> bool:
+    if first.counts == second.counts:
+        return len(first.counts) > 1
+    if len(first.counts.keys() & second.counts.keys()) < 4:
+        return False
+    lighter, heavier = sorted((first, second), key=lambda piece: piece.total_ns)
+    return _near_identical(lighter, heavier) or _share_a_sub_block(lighter, heavier)
+
+
+def _near_identical(lighter: Piece, heavier: Piece) -> bool:
+    """As with sliding and full attention. The halves of a layer share only their light kernels."""
+    shorter, longer = sorted((len(lighter.text), len(heavier.text)))
+    shared = (lighter.counts & heavier.counts).total()
+    if shared < 0.8 * shorter or shared < 0.6 * longer:
+        return False
+    for piece, other in ((lighter, heavier), (heavier, lighter)):
+        different_ns = sorted(timing.median_ns for timing in piece.unmatched(other))
+        shared_ns = piece.total_ns - sum(different_ns)
+        # One kernel, such as attention over a long context, may outweigh all the rest.
+        if shared_ns < 0.7 * (shared_ns + sum(different_ns[:-1])) or shared_ns < 0.15 * piece.total_ns:
+            return False
+    return lighter.total_ns - sum(timing.median_ns for timing in lighter.unmatched(heavier)) >= 0.5 * lighter.total_ns
+
+
+def _share_a_sub_block(lighter: Piece, heavier: Piece) -> bool:
+    """As when dense and MoE layers take turns: each has two sub-blocks, and one of the two is the same."""
+    shared = [
+        code
+        for code, count in lighter.counts.items()
+        if count == heavier.counts[code] == 1 and lighter.timings[code][0].agrees_with(heavier.timings[code][0])
+    ]
+    times_ns = [lighter.time_ns(code) for code in shared]
+    if len(shared) < 3 or max(times_ns) * len(lighter.text) < lighter.total_ns:
+        return False
+    if lighter.sub_block_marks() & heavier.sub_block_marks():
+        return sum(times_ns) >= 0.15 * lighter.total_ns
+    return len(shared) >= 4 and max(times_ns) >= max(t.median_ns for own in lighter.timings.values() for t in own)

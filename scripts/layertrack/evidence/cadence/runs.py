@@ -1,0 +1,164 @@
+"""Find every run of layers on one GPU, of whatever length, with what speaks against each."""
+
+from __future__ import annotations
+
+from bisect import bisect_right, insort
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+from layertrack.evidence.cadence.boundary import Boundaries, place_boundaries
+from layertrack.evidence.cadence.bounds import Bounds
+from layertrack.evidence.cadence.sequence import Sequence
+from layertrack.evidence.cadence.shape import Shape, Shapes
+from layertrack.evidence.cadence.stretches import FEWEST_LAYERS, Stretch, Stretches
+from layertrack.evidence.model import short_name
+
+BACKWARD = "it looks like a backward pass, which counts down and needs scopes to be labelled"
+
+
+@dataclass(eq=False)
+class Run:
+    stretch: Stretch
+    shape: Shape
+    edges: list[int]  # each layer's first position, then the end
+    uncertain_kernels: int
+    start_shown_by: str | None
+    end_shown_by: str | None
+    fault: str | None = None
+    idle_ns: int = 0
+
+    @property
+    def depth(self) -> int:
+        return len(self.edges) - 1
+
+    def landmark_codes(self) -> list[str]:
+        return [self.shape.kinds[0].text[0], *self.shape.companions]
+
+    def landmarks(self) -> list[str]:
+        return [self.shape.sequence.names[code] for code in self.landmark_codes()]
+
+    def short_landmarks(self, most: int) -> list[str]:
+        return list(dict.fromkeys(short_name(name, 48) for name in self.landmarks()))[:most]
+
+    def is_like(self, other: Run) -> bool:
+        own, theirs = set(self.landmark_codes()), set(other.landmark_codes())
+        return 2 * len(own & theirs) > max(len(own), len(theirs))
+
+    def layer_time_ns(self) -> float:
+        return sum(self.shape.sequence.durations_ns[self.edges[0] : self.edges[-1]]) / self.depth
+
+
+class Cadence:
+    def __init__(self, sequence: Sequence) -> None:
+        self.sequence = sequence
+        self.stretches = Stretches(sequence)
+        self._shapes = Shapes(sequence, self.stretches)
+        self._bounds = Bounds(sequence)
+        self._boundaries: dict[Shape, Boundaries] = {}
+        self.runs = self._find()
+        self._doubt_short_runs()
+        self._doubt_backward_runs()
+
+    def _find(self) -> list[Run]:
+        sequence = self.sequence
+        whole: list[Run] = []
+        faulty: list[Run] = []
+        covered = bytearray(len(sequence.text))
+        time_ns = {code: sum(map(sequence.durations_ns.__getitem__, at)) for code, at in sequence.positions.items()}
+        for code in sorted(time_ns, key=time_ns.__getitem__, reverse=True):
+            if sum(not covered[position] for position in sequence.positions[code]) < FEWEST_LAYERS:
+                continue
+            for stretch in self.stretches.of(code):
+                first, last = stretch.positions[0], stretch.positions[-1]
+                if len(stretch.positions) < FEWEST_LAYERS or covered.find(1, first, last + 1) >= 0:
+                    continue
+                if self._shapes.is_a_stack(stretch):
+                    run = self._run(stretch)
+                    (faulty if run.fault else whole).append(run)
+                    if not run.fault:
+                        covered[first : last + 1] = b"\1" * (last + 1 - first)
+        whole.sort(key=_first_position)
+        for run in sorted(faulty, key=lambda run: (not run.shape.has_whole_ends, -run.depth)):
+            after = bisect_right(whole, run.stretch.positions[-1], key=_first_position)
+            if not after or whole[after - 1].stretch.positions[-1] < run.stretch.positions[0]:
+                insort(whole, run, key=_first_position)
+        return whole
+
+    def _run(self, stretch: Stretch) -> Run:
+        shape, bounds = self._shapes.of(stretch), self._bounds
+        if shape not in self._boundaries:
+            self._boundaries[shape] = place_boundaries(shape)
+        placed = self._boundaries[shape]
+        edges = [stretch.positions[0] + edge for edge in placed.edges]
+        start, end = bounds.start_shown_by(stretch, shape), bounds.end_shown_by(stretch, shape)
+        run = Run(stretch, shape, edges, placed.uncertain_kernels, start, end)
+        if bounds.looks_backward(stretch, shape):
+            run.fault = BACKWARD
+        elif not start:
+            run.fault = "its start is not in the capture, so its first layer could be any layer"
+        elif not end:
+            run.fault = "the capture ends before anything shows that the pass did"
+        elif not shape.has_whole_ends:
+            run.fault = "its first or last layer is not whole"
+        elif lost := bounds.lost_launches(edges[0], edges[-1], len(shape.kinds[0].text)):
+            run.fault = f"the profiler lost the kernels of {lost} of its launches"
+        elif self._has_two_batches(run):
+            run.fault = "it opens and closes twice over, as two interleaved micro-batches do"
+        else:
+            run.idle_ns = bounds.unexplained_idle_ns(stretch, edges[0], edges[-1])
+        return run
+
+    def _has_two_batches(self, run: Run) -> bool:
+        text, vocabulary = self.sequence.text, run.shape.vocabulary
+        lead = [code for code in reversed(text[run.stretch.start : run.stretch.positions[0]]) if code not in vocabulary]
+        tail = [code for code in text[run.stretch.positions[-1] : run.stretch.end] if code not in vocabulary]
+
+        def doubled(codes: list[str]) -> bool:
+            return any(set(Counter(codes[: 2 * size]).values()) == {2} for size in range(1, 9))
+
+        return run.depth % 2 == 0 and doubled(lead) and doubled(tail)
+
+    def _doubt_short_runs(self) -> None:
+        """A run that may have lost layers counts only where the model's other passes agree with it."""
+        sound: defaultdict[int, dict[Shape, Run]] = defaultdict(dict)
+        for run in self.runs:
+            if not run.fault and not run.idle_ns:
+                sound[run.depth][run.shape] = run
+        for run in self.runs:
+            at_edge = run.stretch.start == 0 or run.stretch.end == len(self.sequence.text)
+            if run.fault or not (run.idle_ns or at_edge):
+                continue
+            twins = [other for other in sound[run.depth].values() if other is not run and run.is_like(other)]
+            longer = [
+                other
+                for other in self.runs
+                if other.depth > run.depth and other.shape.has_whole_ends and not other.idle_ns and run.is_like(other)
+            ]
+            if run.idle_ns and (not twins or 2 * run.idle_ns > run.layer_time_ns() * run.depth):
+                run.fault = f"the GPU is idle for {run.idle_ns / 1e3:,.0f} us inside it, so layers may have been lost"
+            elif not twins and (whole := next((other for other in longer if not other.fault), None)):
+                run.fault = f"it is cut short: other passes of the same kernels have {whole.depth} layers"
+
+    def _doubt_backward_runs(self) -> None:
+        """With no word from autograd, a heavier run of other kernels that follows each pass is its backward."""
+        for earlier, later in pairwise(self.runs):
+            position = later.stretch.positions[0]
+            if later.fault or self._bounds.autograd_is_recorded(position) or earlier.fault == BACKWARD:
+                continue
+            sequence = self.sequence
+            same_launch = sequence.graph_at(position) == sequence.graph_at(earlier.stretch.positions[0])
+            told_apart = sequence.kernels[position].launch and not same_launch
+            if told_apart or earlier.stretch.region is not later.stretch.region or later.shape is earlier.shape:
+                continue
+            fits = earlier.depth == later.depth or (earlier.fault and earlier.depth < later.depth)
+            is_heavier = later.layer_time_ns() > 1.2 * earlier.layer_time_ns()
+            is_longer = len(later.shape.kinds[0].text) >= len(earlier.shape.kinds[0].text)
+            shared = set(later.landmark_codes()) & set(earlier.landmark_codes())
+            recomputes = len(later.shape.kinds[0].text) >= 1.7 * len(earlier.shape.kinds[0].text)
+            if fits and is_heavier and is_longer and (len(shared) < 2 or recomputes):
+                later.fault = BACKWARD
+
+
+def _first_position(run: Run) -> int:
+    return run.stretch.positions[0]

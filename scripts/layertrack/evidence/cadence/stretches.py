@@ -1,0 +1,148 @@
+"""Split one kernel's occurrences into stretches, at the gaps where one pass ends and another begins.
+
+Between passes a gap holds all that an ordinary gap does, plus kernels that are rare nearby: the head, the
+sampler, the embedding. A layer of another kind also brings rare kernels, but in place of ordinary ones.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+from layertrack.evidence.cadence.sequence import Region, Sequence
+
+FEWEST_LAYERS = 3
+_NEARBY_GAPS = 16
+_RARE_SHARE = 0.4
+_LONGEST_KIND_CYCLE = 8  # a hybrid stack repeats its kinds at least this often
+Names = frozenset[str]
+
+
+@dataclass(eq=False)
+class Stretch:
+    positions: list[int]
+    region: Region
+    # The outer gaps reach from `start` to the first position, and from the last position to `end`.
+    start: int
+    end: int
+
+    @property
+    def follows_a_break(self) -> bool:
+        return self.start > self.region.start
+
+    @property
+    def precedes_a_break(self) -> bool:
+        return self.end < self.region.end
+
+
+class Stretches:
+    def __init__(self, sequence: Sequence) -> None:
+        self._sequence = sequence
+        self._by_code: dict[str, list[Stretch]] = {}
+        self._kind_of_text: dict[str, int] = {}
+        self._kind_of_names: dict[Names, int] = {}
+        self._kinds: list[Names] = []
+        self._verdicts: dict[tuple[int, ...], Names] = {}
+
+    def of(self, code: str) -> list[Stretch]:
+        if code not in self._by_code:
+            self._by_code[code] = list(self.split(self._sequence.positions[code]))
+        return self._by_code[code]
+
+    def containing(self, position: int) -> Stretch:
+        stretches = self.of(self._sequence.text[position])
+        return stretches[bisect_right(stretches, position, key=lambda stretch: stretch.positions[0]) - 1]
+
+    def split(self, positions: list[int]) -> Iterator[Stretch]:
+        first = 0
+        while first < len(positions):
+            region = self._sequence.region_at(positions[first])
+            end = bisect_left(positions, region.end, first)
+            own, first = positions[first:end], end
+            edges = [0, *(gap + 1 for gap in self._breaks(own)), len(own)]
+            edges = sorted({*edges, *(edge for a, b in pairwise(edges) for edge in self._call_edges(own, a, b))})
+            for a, b in pairwise(edges):
+                start = own[a - 1] + 1 if a else region.start
+                yield Stretch(own[a:b], region, start, own[b] if b < len(own) else region.end)
+
+    def _breaks(self, positions: list[int]) -> list[int]:
+        text = self._sequence.text
+        kinds = [self._kind(text[left + 1 : right]) for left, right in pairwise(positions)]
+        if len(set(kinds)) < 2:
+            return []
+        inserted = {}
+        for at, kind in enumerate(kinds):
+            nearby = kinds[max(at - _NEARBY_GAPS, 0) : at + _NEARBY_GAPS + 1]
+            if nearby.count(kind) < _RARE_SHARE * len(nearby):
+                recurs = kinds[max(at - _LONGEST_KIND_CYCLE, 0) : at + _LONGEST_KIND_CYCLE + 1].count(kind) > 1
+                key = (kind, recurs, *sorted(nearby))
+                if key not in self._verdicts:
+                    self._verdicts[key] = self._inserted_names(kind, nearby, recurs)
+                if self._verdicts[key]:
+                    inserted[at] = self._verdicts[key]
+        return self._without_layer_kinds_in_graphs(positions, inserted)
+
+    def _kind(self, gap: str) -> int:
+        kind = self._kind_of_text.get(gap)
+        if kind is None:
+            names = frozenset(gap)
+            kind = self._kind_of_text[gap] = self._kind_of_names.setdefault(names, len(self._kinds))
+            if kind == len(self._kinds):
+                self._kinds.append(names)
+        return kind
+
+    def _inserted_names(self, kind: int, nearby: list[int], recurs: bool) -> Names:
+        """Empty unless the gap is a break."""
+        names = self._kinds[kind]
+        others = [(self._kinds[other], count) for other, count in Counter(nearby).items()]
+        limit = _RARE_SHARE * len(nearby)
+        rare = frozenset(name for name in names if sum(count for other, count in others if name in other) < limit)
+        if len(rare) < 2:
+            return frozenset()
+        # A gap that lost kernels is no yardstick, so compare with those that recur, where any do.
+        usual = [other for other, count in others if count > 1 and other != names]
+        for other in usual or [other for other, _ in others]:
+            added, replaced = len(rare - other), len(other - names)
+            if added >= max(2, 4 * replaced) or (added >= replaced + 3 and not recurs):
+                return rare - other
+        return frozenset()
+
+    def _without_layer_kinds_in_graphs(self, positions: list[int], inserted: dict[int, Names]) -> list[int]:
+        """Work that recurs every few layers within one graph, and is not how the graph opens, is a layer's own."""
+        sequence, breaks = self._sequence, []
+
+        def graph_around(gap: int) -> object:
+            graph = sequence.graph_at(positions[gap])
+            return graph if graph == sequence.graph_at(positions[gap + 1]) else None
+
+        for graph, group in groupby(inserted, key=graph_around):
+            gaps = list(group)
+            if graph and len(gaps) > 1 and all(right - left > 1 for left, right in pairwise(gaps)):
+                first = gaps[0]
+                while first and sequence.graph_at(positions[first - 1]) == graph:
+                    first -= 1
+                opening = positions[first]
+                while opening and sequence.graph_at(opening - 1) == graph:
+                    opening -= 1
+                lead = set(sequence.text[opening : positions[first]])
+                if not any(inserted[gap] & lead for gap in gaps):
+                    continue
+            breaks += gaps
+        return breaks
+
+    def _call_edges(self, positions: list[int], first: int, end: int) -> list[int]:
+        """Equal graph replays or model calls, back to back, are passes although nothing lies between them."""
+        call_at: Callable[[int], object]
+        for call_at in (self._sequence.graph_at, self._sequence.model_call_at):
+            if end - first < 2 * FEWEST_LAYERS or call_at(positions[first]) in (None, call_at(positions[end - 1])):
+                continue
+            calls = [(call, len(list(group))) for call, group in groupby(positions[first:end], key=call_at)]
+            size = calls[0][1]
+            if size >= FEWEST_LAYERS and all(call and count == size for call, count in calls):
+                sizes = {self._sequence.graph_sizes.get(call) for call, _ in calls}
+                if len(sizes) == 1:
+                    return list(range(first, end, size))
+        return []

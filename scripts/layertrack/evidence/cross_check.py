@@ -1,0 +1,121 @@
+"""Does the rest of the trace confirm an anchor claim, contradict it, or neither?"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from operator import attrgetter
+
+from layertrack.evidence.anchor import Claim
+from layertrack.evidence.cadence.passes import once_in_each_layer
+from layertrack.evidence.cadence.runs import BACKWARD, Cadence
+from layertrack.evidence.model import EXACT_METHODS, Pass, short_name
+from layertrack.trace.index import Gpu, GpuEvent
+
+# An anchor may be one of the last kernels before its layer, such as the residual sum.
+_KERNELS_BEFORE_LAYER = 2
+
+
+@dataclass
+class Verdict:
+    confirmed_by: list[str | None]  # for each claimed pass
+    objection: str | None = None
+    right_offset: int | None = None
+
+
+def cross_check(claim: Claim, depth: int, matches: list[GpuEvent], proven: list[Pass], cadence: Cadence) -> Verdict:
+    """`proven` holds this GPU's whole passes, of any depth and numbered from zero."""
+    owners = {event: (found, layer.layer_id) for found in proven for layer in found.layers for event in layer.work}
+    kernels = [event for event in cadence.sequence.gpu.work if event.category == "kernel"]
+    verdict = Verdict([])
+    for number in range(claim.passes):
+        anchors = claim.anchors(matches, depth, number)
+        passes = Counter(owners[anchor][0] for anchor in anchors if anchor in owners)
+        home = passes.most_common(1)[0][0] if passes else None
+        if home:
+            objection = _against_proven(anchors, home, owners, kernels)
+        else:
+            objection = _against_sequence(anchors, matches, claim, cadence)
+        verdict.confirmed_by.append(home.method if home and not objection else None)
+        if objection and not verdict.objection:
+            verdict.objection = f"in pass {number}, {objection}"
+    if verdict.objection:
+        firsts = (at for at, match in enumerate(matches) if match in owners and owners[match][0].depth == depth)
+        verdict.right_offset = next(
+            (
+                at
+                for at in firsts
+                if owners[matches[at]][1] == 0
+                and len(anchors := matches[at : at + depth * claim.stride : claim.stride]) == depth
+                and not _against_proven(anchors, owners[matches[at]][0], owners, kernels)
+            ),
+            None,
+        )
+    return verdict
+
+
+def _against_proven(
+    anchors: list[GpuEvent], home: Pass, owners: dict[GpuEvent, tuple[Pass, int]], kernels: list[GpuEvent]
+) -> str | None:
+    source = "its scopes" if home.method in EXACT_METHODS else "its cadence"
+    if home.direction != "forward":
+        return f"the anchors lie in a {home.direction} pass"
+    if home.depth != len(anchors):
+        return f"the anchors lie in a pass that has {home.depth} layers by {source}, not {len(anchors)}"
+    reach = _KERNELS_BEFORE_LAYER + home.uncertain_kernels
+    for claimed, anchor in enumerate(anchors):
+        at = bisect_left(kernels, anchor.start_ns, key=attrgetter("start_ns"))
+        near = [anchor, *kernels[max(at - home.uncertain_kernels, 0) : at + reach + 1]]
+        if not any(owners.get(kernel) == (home, claimed) for kernel in near):
+            found, layer_id = owners.get(anchor, (None, 0))
+            place = f"in L{layer_id}" if found is home else "outside the pass that holds the other anchors"
+            return f"the anchor claimed for L{claimed} lies {place}, by {source}"
+    return None
+
+
+def _against_sequence(anchors: list[GpuEvent], matches: list[GpuEvent], claim: Claim, cadence: Cadence) -> str | None:
+    sequence = cadence.sequence
+    position_of = {kernel: at for at, kernel in enumerate(sequence.kernels)}
+    if any(a.launch and sequence.host.threads[a.launch.thread].backward.at(a.launch.start_ns) for a in anchors):
+        return "some anchors lie in a backward pass"
+    if not all(anchor in position_of for anchor in anchors):
+        return None
+    first, last = position_of[anchors[0]], position_of[anchors[-1]]
+    claimed = {position_of[anchor] for anchor in anchors}
+    # The neighbouring passes' anchors show what an ordinary gap looks like, where the claim is short.
+    around = [position_of[m] for m in matches if m in position_of] if claim.stride == 1 else sorted(claimed)
+    for stretch in cadence.stretches.split(around):
+        if first <= stretch.positions[-1] < last:
+            inside = sum(position <= stretch.positions[-1] for position in claimed)
+            usual = {code for a, b in pairwise(stretch.positions) for code in sequence.text[a:b]}
+            strangers = [at for at in range(stretch.positions[-1] + 1, stretch.end) if sequence.text[at] not in usual]
+            heaviest = max(strangers, key=sequence.durations_ns.__getitem__, default=None)
+            example = "" if heaviest is None else f" (such as {short_name(sequence.kernels[heaviest].name, 48)})"
+            return f"one pass ends and another begins after the claimed L{inside - 1}{example}"
+    for run in cadence.runs:
+        if run.edges[0] <= last and first < run.edges[-1]:
+            before = bisect_left(run.edges, first + 1) - 1
+            after = run.depth - bisect_left(run.edges, last + 1)
+            if run.fault == BACKWARD:
+                return "the anchors lie in what looks like a backward pass"
+            if before > 0 or after > 0:
+                return f"the same layers run on without a break, {max(before, 0)} before it and {max(after, 0)} after"
+            if run.start_shown_by and run.end_shown_by and run.depth != len(anchors):
+                return f"the anchors span a run of {run.depth} layers, not {len(anchors)}"
+    return None
+
+
+def suggest_anchors(gpu: Gpu, first: Pass) -> Iterator[dict[str, object]]:
+    """Kernels that run once in each layer of a whole pass, with the offset of that pass."""
+    names = Counter(event.name for event in gpu.work if event.category == "kernel")
+    for name in once_in_each_layer(first):
+        words = (match[0] for match in re.finditer(r"[A-Za-z_]\w{5,}", name))
+        word = min((word for word in words if sum(word in other for other in names) == 1), key=len, default=None)
+        if word and len(word) <= 60:
+            anchor = next(event for event in first.layers[0].work if event.name == name)
+            offset = sum(event.name == name and event.start_ns < anchor.start_ns for event in gpu.work)
+            yield {"anchor_regex": word, "anchor_offset": offset, "matches": names[name]}

@@ -1,0 +1,112 @@
+"""What the host side says about a launch: its step, its model call, and whether autograd made it."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from functools import cache
+from operator import attrgetter
+from typing import Generic, TypeVar
+
+from layertrack.evidence.model import UNKNOWN_PHASE
+from layertrack.trace.index import MODULE_PREFIX, Launch, Scope, Thread, TraceIndex
+
+Value = TypeVar("Value")
+# step[DECODE bs=64]
+_SGLANG_STEP = re.compile(r"(?i)step\[\s*(\w+)")
+# execute_context_2(6144)_generation_3(3), execute_32_context_0(sq0sk0)_generation_32(sq32sk32785)
+_VLLM_STEP = re.compile(r"execute_(?:\d+_)?context_(\d+).*?generation_(\d+)")
+# ProfilerStep#6, execute_new_1_cached_3
+_PLAIN_STEP = re.compile(r"ProfilerStep#|execute_new_\d")
+# cudaLaunchKernel, cuLaunchKernelEx, hipGraphLaunch; not cudaLaunchHostFunc
+_LAUNCHES_KERNELS = re.compile(r"Launch(?!Host)")
+
+
+class Spans(Generic[Value]):
+    """The innermost of nested or disjoint spans at a time."""
+
+    def __init__(self, spans: Iterable[tuple[int, int, Value]]) -> None:
+        self._times: list[int] = []
+        self._values: list[Value | None] = []
+        open_spans: list[tuple[int, Value]] = []
+        for start_ns, end_ns, value in sorted(spans, key=lambda span: (span[0], -span[1])):
+            self._close(open_spans, start_ns)
+            open_spans.append((min(end_ns, open_spans[-1][0]) if open_spans else end_ns, value))
+            self._times.append(start_ns)
+            self._values.append(value)
+        self._close(open_spans, float("inf"))
+
+    def _close(self, open_spans: list[tuple[int, Value]], until_ns: float) -> None:
+        while open_spans and open_spans[-1][0] <= until_ns:
+            self._times.append(open_spans.pop()[0])
+            self._values.append(open_spans[-1][1] if open_spans else None)
+
+    def at(self, time_ns: int) -> Value | None:
+        position = bisect_right(self._times, time_ns)
+        return self._values[position - 1] if position else None
+
+
+@cache
+def step_phase(name: str) -> str | None:
+    """None unless the name is that of a step annotation."""
+    if match := _SGLANG_STEP.match(name):
+        return match[1].lower()
+    if match := _VLLM_STEP.match(name):
+        prefills, decodes = int(match[1]), int(match[2])
+        return "mixed" if prefills and decodes else "prefill" if prefills else "decode"
+    return UNKNOWN_PHASE if _PLAIN_STEP.match(name) else None
+
+
+@cache
+def launches_kernels(call_name: str) -> bool:
+    return bool(_LAUNCHES_KERNELS.search(call_name))
+
+
+def outermost(scopes: Iterable[Scope]) -> list[Scope]:
+    """`scopes` are in order of start, the longer first."""
+    kept: list[Scope] = []
+    for scope in scopes:
+        if not kept or scope.start_ns >= kept[-1].end_ns:
+            kept.append(scope)
+    return kept
+
+
+def launches_between(thread: Thread, start_ns: int, end_ns: int) -> list[Launch]:
+    start_of = attrgetter("start_ns")
+    first = bisect_left(thread.launches, start_ns, key=start_of)
+    return thread.launches[first : bisect_left(thread.launches, end_ns, first, key=start_of)]
+
+
+class HostThread:
+    def __init__(self, thread: Thread, index: TraceIndex) -> None:
+        self.thread = thread
+        self._switches_ns = index.profiler_switches_ns.get(thread.row[0], [])
+        self.last_switch_ns = max(self._switches_ns, default=0)
+        self.backward = Spans((op.start_ns, op.end_ns, op) for op in thread.backward_ops)
+        self.forward_scopes = [scope for scope in thread.scopes if not self.backward.at(scope.start_ns)]
+        steps = [scope for scope in thread.scopes if step_phase(scope.name) and not self.is_cut(scope)]
+        self.steps = Spans((scope.start_ns, scope.end_ns, scope) for scope in steps)
+        models = outermost(scope for scope in self.forward_scopes if scope.name.startswith(MODULE_PREFIX))
+        self.models = Spans((scope.start_ns, scope.end_ns, scope) for scope in models if not self.is_cut(scope))
+        self._phases = Spans(
+            (scope.start_ns, scope.end_ns, phase)
+            for scope in thread.scopes
+            if (phase := step_phase(scope.name)) and phase != UNKNOWN_PHASE
+        )
+
+    def is_cut(self, scope: Scope) -> bool:
+        """Frames that were running when the profiler started or stopped are recorded, but only in part."""
+        return any(scope.start_ns < time_ns < scope.end_ns for time_ns in self._switches_ns)
+
+    def phase_at(self, time_ns: int) -> str:
+        return self._phases.at(time_ns) or UNKNOWN_PHASE
+
+
+class Host:
+    def __init__(self, index: TraceIndex) -> None:
+        self.index = index
+        self.threads = {row: HostThread(thread, index) for row, thread in index.threads.items()}
+
+    def phase_of(self, launch: Launch | None) -> str:
+        return self.threads[launch.thread].phase_at(launch.start_ns) if launch else UNKNOWN_PHASE

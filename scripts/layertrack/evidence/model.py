@@ -1,0 +1,108 @@
+"""What every method returns: proven passes, and the reasons for those it left out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache
+
+from layertrack.trace.index import GpuEvent, Row, RowId
+
+EXACT_METHODS = ("scopes", "reference")
+UNKNOWN_PHASE = "unknown"
+# ncclDevKernel_AllGather_RING_LL, vllm::cross_device_reduce_1stage, multimem_all_reduce_kernel
+_COMMUNICATION = re.compile(
+    r"(?i)[nr]ccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|all2all|send_?recv|cross_device_reduce"
+    r"|deep_?ep|nvshmem|mscclpp|quick_?reduce"
+)
+_NAME_NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::")
+
+
+@dataclass(slots=True, eq=False)
+class Layer:
+    layer_id: int
+    start_ns: int
+    end_ns: int
+    work: list[GpuEvent]
+
+    @classmethod
+    def around(cls, layer_id: int, work: list[GpuEvent]) -> Layer:
+        return cls(layer_id, min(event.start_ns for event in work), max(event.end_ns for event in work), work)
+
+
+@dataclass(eq=False)
+class Pass:
+    pid: RowId
+    stack: str
+    method: str
+    layers: list[Layer]  # in the order in which they ran
+    depth: int
+    evidence: str
+    phase: str = UNKNOWN_PHASE
+    direction: str = "forward"
+    verification: str = "verified"
+    landmarks: list[str] = field(default_factory=list)
+    uncertain_kernels: int = 0  # at each boundary
+    recorded_first_layer: int | None = None  # where the trace itself numbers the layers
+    has_embedding: bool = False
+    host_thread: Row | None = None  # set when the guides are in host time
+    forward: Pass | None = None  # for a backward or recompute pass
+    index: int = 0
+
+    @property
+    def start_ns(self) -> int:
+        return min(layer.start_ns for layer in self.layers)
+
+    @property
+    def end_ns(self) -> int:
+        return max(layer.end_ns for layer in self.layers)
+
+    def work(self) -> list[GpuEvent]:
+        return [event for layer in self.layers for event in layer.work]
+
+
+@dataclass
+class LeftOut:
+    pid: RowId
+    stack: str
+    start_ns: int
+    reason: str
+
+
+@dataclass
+class Findings:
+    passes: list[Pass] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def extend(self, other: Findings) -> None:
+        self.passes += other.passes
+        self.left_out += other.left_out
+        self.notes += other.notes
+
+    def leave_out(self, rejected: Pass, reason: str) -> None:
+        self.left_out.append(LeftOut(rejected.pid, rejected.stack, rejected.start_ns, reason))
+
+
+def work_of(passes: Iterable[Pass]) -> set[GpuEvent]:
+    return {event for found in passes for layer in found.layers for event in layer.work}
+
+
+@cache
+def is_communication(name: str) -> bool:
+    return bool(_COMMUNICATION.search(name))
+
+
+@cache
+def short_name(name: str, width: int = 72) -> str:
+    """A kernel's name without its parameter list, for people to read."""
+    text = _NAME_NOISE.sub("", name)
+    if name.startswith("void ") or "::" in name:
+        depth = 0
+        for at, character in enumerate(text):
+            depth += (character == "<") - (character == ">")
+            if character == "(" and at and not depth:
+                text = text[:at]
+                break
+    return text if len(text) <= width else text[: width - 3] + "..."

@@ -1,0 +1,1 @@
+"""The `scopes` method: a host scope for each layer, or a layer path on the kernel itself."""

@@ -1,0 +1,91 @@
+"""Which of a module's children are layers."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from statistics import median
+
+from layertrack.evidence.scopes.tree import Node
+
+# torch.nn's building bricks, and heads. A row of them is part of a layer, or of what follows the layers.
+_PRIMITIVE = re.compile(r"(?:Linear|Conv(?:Transpose)?|Norm|Embedding|Dropout|Pool|Head)(?:\d[dD])?$")
+# The last word of a class: Layer in Qwen3DecoderLayer, Block2D in UpDecoderBlock2D
+_LAST_WORD = re.compile(r"[A-Z]+[a-z]*(?:\d[dD])?$")
+
+
+def choose_blocks(parent: Node) -> list[Node]:
+    """The children that repeat as layers do, with any of other classes that belong among them."""
+    by_class: defaultdict[str, list[Node]] = defaultdict(list)
+    for child in parent.children:
+        if _could_be_a_layer(child, parent):
+            by_class[child.module_class].append(child)
+    repeated = [nodes for nodes in by_class.values() if _instances(nodes) > 1]
+    if not repeated:
+        return []
+    blocks = max(repeated, key=lambda nodes: sum(node.weight for node in nodes))
+    typical = max(median(node.weight for node in blocks), 1)
+    others = [nodes for nodes in by_class.values() if nodes is not blocks]
+    while joining := [nodes for nodes in others if _belongs(nodes, blocks, typical, parent)]:
+        blocks = sorted(blocks + joining[0], key=lambda node: node.scope.start_ns)
+        others.remove(joining[0])
+    return blocks
+
+
+def identities(blocks: list[Node]) -> list[str]:
+    """Classes made on the fly (FSDP2) number every layer _0; there the first child tells them apart."""
+    names = [block.scope.name for block in blocks]
+    if len(set(names)) > 1:
+        return names
+    return [name + "".join(c.scope.name for c in block.children[:1]) for name, block in zip(names, blocks, strict=True)]
+
+
+def are_kin(first: Node, second: Node) -> bool:
+    return _last_word(first) == _last_word(second) or bool(_composite_parts(first) & _composite_parts(second))
+
+
+def _instances(nodes: list[Node]) -> int:
+    return len(set(identities(nodes)))
+
+
+def _could_be_a_layer(node: Node, parent: Node) -> bool:
+    name = node.module_class
+    # torch.compile cuts a model into GraphModules wherever it must, not at layers.
+    if name == "GraphModule" or "Embed" in name or _PRIMITIVE.search(name):
+        return False
+    if name.endswith("Expert") or (name.endswith("MLP") and re.search("(?i)moe|expert", parent.own_class)):
+        return False
+    return bool(node.core.children) or node.weight > 0
+
+
+def _belongs(nodes: list[Node], blocks: list[Node], typical_weight: float, parent: Node) -> bool:
+    node = max(nodes, key=lambda candidate: candidate.weight)
+    samples = {block.module_class: block for block in blocks[len(blocks) // 2 :] + blocks[: len(blocks) // 2]}
+    if any(inner.own_class in samples for inner in node.core.descendants()):
+        return False  # a tower or a prediction head with layers of its own
+    if any(_composite_parts(node) & _composite_parts(sample) for sample in samples.values()):
+        return True
+    share = node.weight / typical_weight
+    same_word = any(_last_word(node) == _last_word(sample) for sample in samples.values())
+    first_ns, last_ns = blocks[0].scope.start_ns, blocks[-1].scope.start_ns
+    # What recurs as one instance between runs (a sampler, say) lies between passes, not between layers.
+    is_own_kind = _instances(nodes) > 1 or (len(nodes) == 1 and parent.is_module)
+    if is_own_kind and any(first_ns < other.scope.start_ns < last_ns for other in nodes):
+        return same_word or share >= 0.5
+    if same_word and (_instances(nodes) > 1 or share >= (0.3 if node.scope.start_ns < first_ns else 0.5)):
+        return True
+    own = node.features()
+    return 0.5 <= share <= 3 and any(
+        len(own & theirs) >= max(2, 0.5 * len(own), 0.4 * len(theirs))
+        for theirs in map(Node.features, samples.values())
+    )
+
+
+def _last_word(node: Node) -> str:
+    match = _LAST_WORD.search(node.module_class)
+    return match[0] if match else node.module_class
+
+
+def _composite_parts(node: Node) -> set[str]:
+    """Such as its attention module. Norms and linear maps are in everything, so they prove nothing."""
+    return {child.own_class for child in node.core.children if child.children} - {"Sequential"}

@@ -1,0 +1,51 @@
+"""Kernels that carry their module's path, as PyTorch's graph annotations write it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from layertrack.evidence.host import Host
+from layertrack.evidence.model import Findings, Layer, Pass
+from layertrack.evidence.scopes.numbered import layer_number
+from layertrack.trace.index import Gpu, GpuEvent, RowId
+
+Run = dict[int, list[GpuEvent]]
+
+
+def passes_from_paths(gpu: Gpu, host: Host, taken: Collection[GpuEvent]) -> Findings:
+    findings = Findings()
+    for stack, runs in _runs(gpu, host, taken).items():
+        lowest, highest = min(map(min, runs)), max(map(max, runs))
+        for run in (run for run in runs if len(run) > 1):
+            layers = [Layer.around(number - lowest, run[number]) for number in sorted(run)]
+            evidence = f"the {stack}.N path on each kernel"
+            phase = host.phase_of(layers[0].work[0].launch)
+            found = Pass(gpu.pid, stack, "scopes", layers, len(layers), evidence, phase, recorded_first_layer=lowest)
+            if len(run) == highest - lowest + 1:
+                findings.passes.append(found)
+            else:
+                findings.leave_out(found, f"only {len(run)} of layers {lowest} to {highest} are in the capture")
+    return findings
+
+
+def _runs(gpu: Gpu, host: Host, taken: Collection[GpuEvent]) -> dict[str, list[Run]]:
+    runs: defaultdict[str, list[Run]] = defaultdict(list)
+    reached: defaultdict[str, dict[RowId, int]] = defaultdict(dict)  # the latest layer on each stream
+    highest: dict[str, int] = {}
+    unnumbered = 0
+    for event in gpu.work:
+        found = layer_number(event.module_path) if event.module_path and event not in taken else None
+        if not found or (event.launch and host.threads[event.launch.thread].backward.at(event.launch.start_ns)):
+            # A head or a loss parts the last layer from its own backward, which carries the same path.
+            unnumbered += event.category == "kernel" and any(event.stream in streams for streams in reached.values())
+            continue
+        stack, number = found
+        # A side stream may run a layer behind, but no stream goes back within a pass.
+        goes_back = number < reached[stack].get(event.stream, 0) or number < highest.get(stack, 0) - 1
+        if stack not in runs or goes_back or (unnumbered >= 4 and number <= highest[stack]):
+            runs[stack].append({})
+            reached[stack], highest[stack] = {}, number
+        runs[stack][-1].setdefault(number, []).append(event)
+        reached[stack][event.stream], highest[stack], unnumbered = number, max(number, highest[stack]), 0
+    return runs

@@ -1,0 +1,173 @@
+"""Find the layer stacks in the structure of `nn.Module:` scopes."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from layertrack.evidence.host import HostThread, step_phase
+from layertrack.evidence.scopes.blocks import are_kin, choose_blocks, identities
+from layertrack.evidence.scopes.run import END_NOT_SHOWN, START_NOT_SHOWN, Block, ScopedRun
+from layertrack.evidence.scopes.tree import Node, build_tree
+from layertrack.trace.index import MODULE_PREFIX
+
+_DEEPEST_SEARCH = 60
+
+
+@dataclass
+class Siblings:
+    """A run of blocks, and the other children of their parent on each side of it."""
+
+    parent: Node
+    blocks: list[Node]
+    before: list[Node]
+    after: list[Node]
+
+
+def module_runs(host: HostThread, depths: Collection[int], *, on_gpu: bool) -> list[ScopedRun]:
+    found = _Search().under(module_tree(host, on_gpu=on_gpu), 0)
+    # Where a layer's own scope is missing, its experts look outermost. They are still parts of a layer.
+    samples = {block.module_class: block for siblings in found for block in siblings.blocks}
+    inner = {(n.parent.own_class, n.own_class) for b in samples.values() for n in b.core.descendants() if n.parent}
+    inner_classes = {child for _, child in inner}
+    outer = [
+        siblings
+        for siblings in found
+        if (siblings.parent.own_class, siblings.blocks[0].own_class) not in inner
+        and (siblings.parent.is_module or siblings.blocks[0].module_class not in inner_classes)
+    ]
+    return [_with_parts_joined(as_run(siblings, host), siblings.blocks, depths) for siblings in outer]
+
+
+def module_tree(host: HostThread, *, on_gpu: bool) -> Node:
+    scopes = (scope for scope in host.forward_scopes if scope.name.startswith(MODULE_PREFIX) or step_phase(scope.name))
+    return build_tree(scopes, host.thread, on_gpu=on_gpu)
+
+
+class _Search:
+    def __init__(self) -> None:
+        self._known: dict[Node, list[Siblings]] = {}
+
+    def under(self, parent: Node, level: int) -> list[Siblings]:
+        if len(parent.children) == 0 or level > _DEEPEST_SEARCH:
+            return []
+        if parent not in self._known:
+            self._known[parent] = self._outermost(parent, level + 1)
+        return self._known[parent]
+
+    def _outermost(self, parent: Node, level: int) -> list[Siblings]:
+        blocks = [block for block in choose_blocks(parent) if block.is_module]
+        if blocks and not self._are_whole_models(blocks, parent, level):
+            chosen = set(blocks)
+            towers = [child for child in parent.children if child not in chosen and self.under(child, level)]
+            if _do_most_of_the_work(blocks, parent, towers):
+                inner = [siblings for tower in towers for siblings in self.under(tower, level)]
+                return [*split_into_runs(parent, blocks), *inner]
+        return [siblings for child in parent.children for siblings in self.under(child, level)]
+
+    def _are_whole_models(self, blocks: list[Node], parent: Node, level: int) -> bool:
+        """Two text encoders, or a draft and its target, can be siblings of one class."""
+        distinct = list({block.scope.name: block for block in blocks}.values())
+        for block in distinct[:4]:
+            for inner in self.under(block, level):
+                if any("Embed" in node.own_class for node in block.descendants() if _ends_before(node, inner)):
+                    return True
+                is_deep = any(part.children for part in inner.blocks[0].core.children)
+                if len(inner.blocks) > len(distinct) and len(distinct) <= 4 and (is_deep or not parent.is_module):
+                    return True
+        return False
+
+
+def _ends_before(node: Node, inner: Siblings) -> bool:
+    return node.scope.end_ns <= inner.blocks[0].scope.start_ns and "Rotary" not in node.own_class
+
+
+def _do_most_of_the_work(blocks: list[Node], parent: Node, towers: list[Node]) -> bool:
+    if not parent.is_module:  # a step may hold any amount of other work
+        return any(block.weight for block in blocks)
+    if len(blocks) < 4:  # a vision tower may outweigh the layers beside it, but so does a backbone its few heads
+        towers = []
+    return 2 * sum(block.weight for block in blocks) > parent.weight - sum(tower.weight for tower in towers) or (
+        2 * sum(block.gpu_time_ns for block in blocks) > parent.gpu_time_ns - sum(t.gpu_time_ns for t in towers)
+    )
+
+
+def split_into_runs(parent: Node, blocks: list[Node]) -> Iterator[Siblings]:
+    position = {child: at for at, child in enumerate(parent.children)}
+    edges = [-1, *(position[block] for block in blocks), len(parent.children)]
+    between = [parent.children[left + 1 : right] for left, right in pairwise(edges)]
+    gaps_with = Counter(name for gap in between[1:-1] for name in {node.own_class for node in gap})
+    names = identities(blocks)
+    repeats = len(set(names)) < len(names)
+    last_of_class = {block.module_class: at for at, block in enumerate(blocks)}
+    first, seen, classes_last_until = 0, set[str](), -1
+    for at, name in enumerate(names):
+        unusual = any(node.weight and 2 * gaps_with[node.own_class] < len(blocks) for node in between[at])
+        # Within one module call, an odd sibling ends the stack only where the kind of block changes for good.
+        ends_stack = unusual and (repeats or not parent.is_module or classes_last_until < at)
+        if at and (name in seen or ends_stack):
+            yield Siblings(parent, blocks[first:at], between[first], between[at])
+            first, seen = at, set()
+        seen.add(name)
+        classes_last_until = max(classes_last_until, last_of_class[blocks[at].module_class])
+    yield Siblings(parent, blocks[first:], between[first], between[-1])
+
+
+def as_run(siblings: Siblings, host: HostThread) -> ScopedRun:
+    nodes, parent = siblings.blocks, siblings.parent
+    classes = Counter(node.module_class for node in nodes)
+    blocks = [
+        Block(node.scope.start_ns, node.scope.end_ns, [name, *node.wrapped_names()[1:]])
+        for node, name in zip(nodes, identities(nodes) if len(nodes) > 1 else [nodes[0].scope.name], strict=True)
+    ]
+    place = f" under {parent.own_class}" if parent.is_module else ""
+    return ScopedRun(
+        host,
+        classes.most_common(1)[0][0],
+        blocks,
+        f"{len(nodes)} {' and '.join(classes)} scopes{place}",
+        _fault(siblings, host),
+        has_embedding=any(node.weight and not re.search("(?i)rotary|rope", node.own_class) for node in siblings.before),
+    )
+
+
+def _fault(siblings: Siblings, host: HostThread) -> str | None:
+    parent, first, last = siblings.parent, siblings.blocks[0], siblings.blocks[-1]
+    parts = {node.own_class for block in (first, last) for node in block.descendants()}
+    is_whole = parent.parent is not None and not host.is_cut(parent.scope)
+    # A tool that trims a trace clips the scopes that cross its edges to one instant.
+    opens = is_whole and parent.scope.start_ns < first.scope.start_ns
+    closes = is_whole and (last.scope.end_ns < parent.scope.end_ns or last.weight >= first.weight)
+    if not parent.is_module and any(node.children and node.own_class in parts for node in siblings.before):
+        opens = False  # the remains of a layer come first
+    if host.is_cut(first.scope) or not (opens or any(node.own_class not in parts for node in siblings.before)):
+        return START_NOT_SHOWN
+    # The next layer's first norm looks like the final norm, until something that no layer holds follows.
+    ended = any(node.own_class not in parts for node in siblings.after) or (
+        parent.parent is None and any(node.scope.end_ns < host.last_switch_ns for node in siblings.after)
+    )
+    if host.is_cut(last.scope) or not (closes or ended):
+        return END_NOT_SHOWN
+    return None
+
+
+def _with_parts_joined(run: ScopedRun, nodes: list[Node], depths: Collection[int]) -> ScopedRun:
+    """Attention, FeedForward, Attention, FeedForward, ... may be layers or halves of layers."""
+    classes = [node.module_class for node in nodes]
+    period = len(set(classes))
+    takes_turns = period > 1 and classes == classes[:period] * (len(nodes) // period)
+    if not takes_turns or len(nodes) in depths or all(are_kin(*pair) for pair in pairwise(nodes[:period])):
+        return run
+    if len(nodes) // period in depths:
+        firsts, lasts = run.blocks[::period], run.blocks[period - 1 :: period]
+        run.blocks = [Block(a.start_ns, b.end_ns, a.names) for a, b in zip(firsts, lasts, strict=True)]
+        run.evidence += f", {period} to a layer"
+    else:
+        run.fault = run.fault or (
+            f"its {' and '.join(classes[:period])} scopes take turns, and may be layers or parts of layers; "
+            "the model's depth (--config) settles that"
+        )
+    return run

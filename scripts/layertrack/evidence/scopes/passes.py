@@ -1,0 +1,140 @@
+"""Gather a trace's scoped runs into stacks, and place the whole ones at GPU time."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+from layertrack.evidence.host import Host, HostThread, Spans, launches_kernels
+from layertrack.evidence.model import Layer, LeftOut, Pass
+from layertrack.evidence.scopes.chosen import chosen_runs, matches
+from layertrack.evidence.scopes.modules import module_runs
+from layertrack.evidence.scopes.numbered import numbered_runs
+from layertrack.evidence.scopes.run import ScopedRun
+from layertrack.trace.index import GpuEvent, RowId
+
+GRAPH_CAPTURE = (
+    "its launches never ran on the GPU, as in a graph capture; pass this file as --reference-trace "
+    "for a trace of the replay"
+)
+
+
+def find_runs(host: Host, pattern: re.Pattern[str] | None, depths: Collection[int]) -> list[ScopedRun]:
+    by_process: defaultdict[RowId, list[ScopedRun]] = defaultdict(list)
+    for row, thread in host.threads.items():
+        on_gpu = bool(host.index.gpus) or any(launches_kernels(call.name) for call in thread.thread.launches)
+        by_process[row[0]] += _runs_on(thread, pattern, depths, on_gpu)
+    runs = []
+    for process_runs in by_process.values():
+        taken: Counter[str] = Counter()
+        for stack in _stacks(sorted(process_runs, key=lambda run: run.start_ns)):
+            name = max(stack, key=lambda run: len(run.blocks)).stack
+            taken[name] += 1
+            _require_every_layer(stack)
+            for run in stack:
+                run.stack = name if taken[name] == 1 else f"{name} #{taken[name]}"
+            runs += stack
+    return runs
+
+
+def _runs_on(
+    thread: HostThread, pattern: re.Pattern[str] | None, depths: Collection[int], on_gpu: bool
+) -> list[ScopedRun]:
+    if pattern:
+        scopes = [scope for scope in thread.forward_scopes if matches(pattern, scope.name)]
+        return numbered_runs(thread, scopes, chosen=True) or chosen_runs(thread, pattern, depths, on_gpu=on_gpu)
+    # Where both cover one pass the annotations win: they know a pipeline stage's true numbers.
+    numbered = numbered_runs(thread, thread.forward_scopes, chosen=False)
+    covered = Spans((run.start_ns, run.end_ns, run) for run in numbered if len(run.blocks) > 1)
+    unnumbered = []
+    for run in module_runs(thread, depths, on_gpu=on_gpu):
+        middle = run.blocks[len(run.blocks) // 2]
+        twin = covered.at((middle.start_ns + middle.end_ns) // 2)
+        if not twin:
+            unnumbered.append(run)
+        elif not twin.recorded_first_layer:
+            twin.has_embedding, twin.fault = run.has_embedding, twin.fault or run.fault
+        if twin and len(twin.blocks) < len(run.blocks) and twin in numbered and not run.fault:
+            numbered.remove(twin)  # only some layers were annotated
+            unnumbered.append(run)
+    return numbered + unnumbered
+
+
+def _stacks(runs: list[ScopedRun]) -> list[list[ScopedRun]]:
+    """Runs that share a layer, or an annotation's path, are passes through one stack."""
+    stacks: list[list[ScopedRun]] = []
+    stack_of: dict[str, list[ScopedRun]] = {}
+    for run in runs:
+        keys = _keys(run)
+        known = list({id(stack): stack for key in keys if (stack := stack_of.get(key))}.values())
+        if not known:
+            stacks.append([])
+        home = known[0] if known else stacks[-1]
+        for other in known[1:]:
+            stack_of.update({key: home for member in other for key in _keys(member)})
+            home += other
+            other.clear()
+        home.append(run)
+        stack_of.update(dict.fromkeys(keys, home))
+    return [stack for stack in stacks if len({name for run in stack for name in run.identities()}) > 1]
+
+
+def _keys(run: ScopedRun) -> tuple[str, ...]:
+    return run.identities() if run.recorded_first_layer is None else (run.stack,)
+
+
+def _require_every_layer(stack: list[ScopedRun]) -> None:
+    layers = {name for run in stack for name in run.identities()}
+    orders = Counter(run.identities() for run in stack if not run.fault and len(run.blocks) == len(layers))
+    for run in stack:
+        if run.fault:
+            continue
+        if len(run.blocks) < len(layers):
+            run.fault = f"it holds only {len(run.blocks)} of the stack's {len(layers)} layers"
+        elif len(orders) > 1 and 2 * orders[run.identities()] <= orders.total():
+            run.fault = "it runs the layers in another order than other passes do"
+
+
+def place_on_gpus(run: ScopedRun, *, has_gpus: bool) -> list[Pass] | LeftOut:
+    """One pass for each GPU that ran some of the layers."""
+    row, depth = run.host.thread.row, len(run.blocks)
+    work = [[event for call in calls for event in call.work] for calls in run.launches_by_block()]
+    fault = run.fault
+    if has_gpus and not fault and not all(work):
+        missing = [number for number, events in enumerate(work) if not events]
+        fault = f"{len(missing)} of its {depth} layers have no GPU work in the capture, from position {missing[0]}"
+        if len(missing) == depth and any("BeginCapture" in call.name for call in run.host.thread.launches):
+            fault = GRAPH_CAPTURE
+    if fault:
+        first = next((events[0] for events in work if events), None)
+        return LeftOut(first.pid if first else row[0], run.stack, first.start_ns if first else run.start_ns, fault)
+    if has_gpus:
+        layers, evidence = layers_by_gpu(dict(enumerate(work))), f"{run.evidence}, joined to GPU work by correlation id"
+    else:
+        layers = {row[0]: [Layer(number, b.start_ns, b.end_ns, []) for number, b in enumerate(run.blocks)]}
+        evidence = f"{run.evidence}, in host time"
+    return [
+        Pass(
+            pid,
+            run.stack,
+            "scopes",
+            gpu_layers,
+            depth,
+            evidence,
+            run.host.phase_at(run.start_ns),
+            recorded_first_layer=run.recorded_first_layer,
+            has_embedding=run.has_embedding,
+            host_thread=None if has_gpus else row,
+        )
+        for pid, gpu_layers in layers.items()
+    ]
+
+
+def layers_by_gpu(work: dict[int, list[GpuEvent]]) -> dict[RowId, list[Layer]]:
+    layers: defaultdict[RowId, list[Layer]] = defaultdict(list)
+    for number, events in work.items():
+        # A copy from the GPU that holds the layer before is no reason for a guide there.
+        for pid in {event.pid for event in events if event.category == "kernel"} or {event.pid for event in events}:
+            layers[pid].append(Layer.around(number, [event for event in events if event.pid == pid]))
+    return layers

@@ -1,0 +1,87 @@
+"""A thread's module calls as a tree, each with the work that it launched."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from layertrack.evidence.host import launches_between, launches_kernels
+from layertrack.trace.index import MODULE_PREFIX, Launch, Scope, Thread
+
+# nn.Module: Qwen3DecoderLayer_12
+_INSTANCE = re.compile(r"_\d+$")
+
+
+@dataclass(eq=False)
+class Node:
+    scope: Scope
+    thread: Thread
+    on_gpu: bool  # otherwise host time stands in for launches
+    parent: Node | None = None
+    children: list[Node] = field(default_factory=list)
+
+    @property
+    def is_module(self) -> bool:
+        return self.scope.name.startswith(MODULE_PREFIX)
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        calls = launches_between(self.thread, self.scope.start_ns, self.scope.end_ns)
+        return [call for call in calls if call.work or launches_kernels(call.name)]
+
+    @cached_property
+    def weight(self) -> int:
+        if not self.on_gpu:
+            return self.scope.end_ns - self.scope.start_ns
+        return sum(len(call.work) or 1 for call in self.launches)
+
+    @cached_property
+    def gpu_time_ns(self) -> int:
+        return sum(event.end_ns - event.start_ns for call in self.launches for event in call.work)
+
+    @cached_property
+    def core(self) -> Node:
+        """The module inside any wrappers (checkpointing, FSDP), which add no work of their own."""
+        if len(self.children) == 1:
+            (child,) = self.children
+            if child.children and child.weight >= 0.8 * self.weight and child.own_class != "GraphModule":
+                return child.core
+        return self
+
+    @cached_property
+    def own_class(self) -> str:
+        return _INSTANCE.sub("", self.scope.name.removeprefix(MODULE_PREFIX))
+
+    @property
+    def module_class(self) -> str:
+        return self.core.own_class
+
+    def wrapped_names(self) -> list[str]:
+        return [self.scope.name] + ([] if self.core is self else self.children[0].wrapped_names())
+
+    def descendants(self) -> Iterator[Node]:
+        pending = list(self.children)
+        while pending:
+            node = pending.pop()
+            yield node
+            pending += node.children
+
+    def features(self) -> set[str]:
+        """What the module is made of: its kernels, or failing those the classes inside it."""
+        kernels = {event.name for call in self.launches for event in call.work}
+        kernels |= {call.kernel for call in self.launches if call.kernel}
+        return kernels or {node.own_class for node in self.descendants()}
+
+
+def build_tree(scopes: Iterable[Scope], thread: Thread, *, on_gpu: bool) -> Node:
+    root = Node(Scope(-(2**100), 2**100, ""), thread, on_gpu)
+    parent = root
+    for scope in scopes:
+        while parent.parent and parent.scope.end_ns <= scope.start_ns:
+            parent = parent.parent
+        node = Node(scope, thread, on_gpu, parent)
+        parent.children.append(node)
+        parent = node
+    return root

@@ -1,0 +1,79 @@
+"""What a trace holds, in bounded form, for --check."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from itertools import islice
+
+from layertrack.evidence.cross_check import suggest_anchors
+from layertrack.evidence.host import step_phase
+from layertrack.evidence.select import Decision
+from layertrack.report.document import Report
+from layertrack.trace.index import MODULE_PREFIX, Gpu, TraceIndex
+
+_MOST = 6
+
+
+def contents(index: TraceIndex, gpus: list[Gpu], decision: Decision) -> Report:
+    scopes = Counter(scope.name for thread in index.threads.values() for scope in thread.scopes)
+    modules, steps, annotations = Counter[str](), Counter[str](), Counter[str]()
+    for name, count in scopes.items():
+        if name.startswith(MODULE_PREFIX):
+            modules[re.sub(r"_\d+$", "", name.removeprefix(MODULE_PREFIX))[:60]] += count
+        elif phase := step_phase(name):
+            steps[phase] += count
+        else:
+            annotations[re.sub(r"\d+", "N", name)[:60]] += count
+    work = [event for gpu in gpus for event in gpu.work]
+    launched = sum(event.launch is not None for event in work)
+    replays = {event.launch for event in work if event.launch and "Graph" in event.launch.name}
+    streams = Counter((event.pid, event.stream) for event in work)
+    missing = {
+        "GPU work": not work,
+        "module scopes (with_stack=True)": not modules,
+        "launch calls": bool(work) and not launched,
+        "step annotations": not steps,
+    }
+    first = next((found for found in decision.passes if found.direction == "forward"), None)
+    gpu = next((gpu for gpu in gpus if first and gpu.pid == first.pid), None)
+    return {
+        "json_bytes": index.layout.size or index.layout.events_end,
+        "gpu_events": len(work),
+        "gpu_events_without_launch": len(work) - launched,
+        "graph_replays": len(replays),
+        "busiest_streams": [{"pid": pid, "stream": tid, "events": n} for (pid, tid), n in streams.most_common(_MOST)],
+        "module_scopes": dict(modules.most_common(2 * _MOST)),
+        "steps": dict(steps.most_common(_MOST)),
+        "annotations": dict(annotations.most_common(_MOST)),
+        "missing": [what for what, is_missing in missing.items() if is_missing],
+        "anchors": list(islice(suggest_anchors(gpu, first), 3)) if gpu and first else _anchors(decision),
+    }
+
+
+def _anchors(decision: Decision) -> list[Report]:
+    run = decision.candidates[0].first_run if decision.candidates else None
+    return list(islice(suggest_anchors(*run), 3)) if run else []
+
+
+def contents_lines(held: Report) -> list[str]:
+    def counted(counts: dict[str, int]) -> str:
+        return ", ".join(f"{name} x{count}" for name, count in counts.items())
+
+    streams = {f"{stream['pid']}/{stream['stream']}": stream["events"] for stream in held["busiest_streams"]}
+    lines = [
+        f"Holds: {held['json_bytes'] / 1e6:,.1f} MB of JSON, {held['gpu_events']:,} GPU events "
+        f"({held['gpu_events_without_launch']:,} with no launch), {held['graph_replays']:,} graph replay(s)."
+    ]
+    listed = {
+        "Busiest streams (pid/stream)": counted(streams),
+        "Module scopes": counted(held["module_scopes"]),
+        "Steps by phase": counted(held["steps"]),
+        "Other annotations": counted(held["annotations"]),
+        "Missing": ", ".join(held["missing"]),
+        "Possible anchors": "; ".join(
+            f"--anchor-regex {anchor['anchor_regex']} --anchor-offset {anchor['anchor_offset']}"
+            for anchor in held["anchors"]
+        ),
+    }
+    return lines + [f"{title}: {text}." for title, text in listed.items() if text]

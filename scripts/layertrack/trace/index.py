@@ -1,0 +1,119 @@
+"""The events that matter, as small records with their byte offsets."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from layertrack.trace.scanner import Layout
+
+RowId = int | str  # a pid or a tid
+Row = tuple[RowId, RowId]
+MODULE_PREFIX = "nn.Module: "
+
+
+@dataclass(slots=True, eq=False)
+class Launch:
+    """A runtime or driver call on the host."""
+
+    start_ns: int
+    end_ns: int
+    thread: Row
+    name: str
+    correlation: object
+    kernel: str | None  # ROCm names the kernel on the call, even during graph capture
+    offset: int
+    work: list[GpuEvent]
+
+
+@dataclass(slots=True, eq=False)
+class GpuEvent:
+    """A slice on a GPU row."""
+
+    start_ns: int
+    end_ns: int
+    name: str
+    pid: RowId
+    stream: RowId
+    category: str  # kernel, copy, annotation, sync, guide or other
+    correlation: object
+    offset: int
+    size: int
+    start_error_ns: int  # how far Perfetto's rounding moves each end
+    end_error_ns: int
+    module_path: str | None = None
+    launch: Launch | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    """A module call or an annotation on a host thread."""
+
+    start_ns: int
+    end_ns: int
+    name: str
+
+
+class AutogradOp(NamedTuple):
+    start_ns: int
+    end_ns: int
+    sequence_number: int | None
+
+
+class Flow(NamedTuple):
+    time_ns: int
+    id: object
+    binds_to_next: bool
+    offset: int
+    size: int
+
+
+@dataclass(eq=False)
+class Thread:
+    row: Row
+    launches: list[Launch] = field(default_factory=list)
+    scopes: list[Scope] = field(default_factory=list)
+    backward_ops: list[AutogradOp] = field(default_factory=list)
+    forward_op_starts_ns: dict[int, int] = field(default_factory=dict)  # by sequence number
+
+
+@dataclass(eq=False)
+class Gpu:
+    pid: RowId
+    device: RowId
+    name: str = ""
+    work: list[GpuEvent] = field(default_factory=list)  # kernels and copies, by start time
+    implausible: list[GpuEvent] = field(default_factory=list)  # work at time zero, or of absurd length
+    others: list[GpuEvent] = field(default_factory=list)
+    flows: dict[RowId, list[Flow]] = field(default_factory=dict)
+    host_pid: RowId | None = None
+
+    def stream_count(self) -> int:
+        return len({event.stream for event in self.work})
+
+
+@dataclass(eq=False)
+class TraceIndex:
+    path: Path
+    layout: Layout
+    file_sha256: str = ""
+    plain_sha256: str = ""
+    origin_ns: int = 0
+    gpus: list[Gpu] = field(default_factory=list)
+    threads: dict[Row, Thread] = field(default_factory=dict)
+    # Where each `fwdbwd` flow starts and ends: (forward thread, time, backward thread, time).
+    backward_links: list[tuple[Row, int, Row, int]] = field(default_factory=list)
+    synchronized_until_ns: dict[RowId, int] = field(default_factory=dict)  # by host pid
+    profiler_switches_ns: dict[RowId, list[int]] = field(default_factory=dict)  # its starts and stops, by host pid
+    rows: set[Row] = field(default_factory=set)
+    row_names: dict[Row, str] = field(default_factory=dict)
+    sort_indexes: dict[Row, int] = field(default_factory=dict)
+    process_names: set[str] = field(default_factory=set)
+    categories: set[str] = field(default_factory=set)
+    unreadable_events: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+    def relative_ms(self, time_ns: int) -> float:
+        return (time_ns - self.origin_ns) / 1e6

@@ -1,0 +1,280 @@
+"""Read a trace once and keep what matters."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from layertrack.errors import DamagedTrace, LayerTrackError
+from layertrack.trace.assemble import assemble_gpus, join_launches
+from layertrack.trace.index import (
+    MODULE_PREFIX,
+    AutogradOp,
+    Flow,
+    GpuEvent,
+    Launch,
+    Row,
+    RowId,
+    Scope,
+    Thread,
+    TraceIndex,
+)
+from layertrack.trace.scanner import Scanner
+from layertrack.trace.source import ShareDone, hashed, plain_chunks, read_ahead
+from layertrack.trace.times import drawn_ns, to_ns
+
+Event = dict[str, Any]
+GUIDE_CATEGORY = "layer_guide"
+PROVENANCE = "_compact_gpu_track"
+PYTHON_FRAME = "python_function"
+GPU_CATEGORIES = {
+    **dict.fromkeys(("kernel", "Kernel"), "kernel"),
+    **dict.fromkeys(("gpu_memcpy", "gpu_memset", "Memcpy", "Memset"), "copy"),
+    "gpu_user_annotation": "annotation",
+    "cuda_sync": "sync",
+    GUIDE_CATEGORY: "guide",
+}
+LAUNCH_CATEGORIES = (
+    *("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver"),
+    *("privateuse1_runtime", "privateuse1_driver", "mtia_runtime", "Runtime"),
+)
+ODD_EVENT = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
+_BACKWARD_OP = "autograd::engine::evaluate_function"
+# torch/autograd/profiler.py(405): _start_trace
+_PROFILER_SWITCH = re.compile(r"profiler\.py\(\d+\): (_start|stop)_trace$")
+# model.layers.3, recorded as a plain operator by _RecordFunctionFast and by older releases
+_NUMBERED_OP = re.compile(r"(?i)(?:layers?|blocks?|\bh)[._ ]\d")
+# layers.0.attention.wq
+_MODULE_PATH = re.compile(r"(?:[\w\[\]']+\.)*[A-Za-z_]\w*\.\d+(?:\.\w+)*")
+_NO_ARGS: Event = {}
+
+
+def read_index(path: Path, *, salvage: bool = False, on_progress: ShareDone | None = None) -> TraceIndex:
+    file_digest, plain_digest = hashlib.sha256(), hashlib.sha256()
+    plain = hashed(plain_chunks(path, file_digest=file_digest, on_progress=on_progress), plain_digest)
+    with closing(read_ahead(plain)) as chunks:
+        scanner = Scanner(chunks)
+        builder = _Builder(TraceIndex(path, scanner.layout))
+        try:
+            builder.read(scanner)
+        except DamagedTrace as damage:
+            if not scanner.layout.events_end:
+                raise LayerTrackError(f"{damage}. No whole event comes before that: capture the trace again.") from None
+            if not salvage:
+                raise LayerTrackError(
+                    f"{damage}. Capture it again, or pass --salvage to use the whole events before the damage."
+                ) from None
+            scanner.layout.damage = str(damage)
+    index = builder.finish()
+    index.file_sha256 = _file_sha256(path) if scanner.layout.damage else file_digest.hexdigest()
+    index.plain_sha256 = plain_digest.hexdigest()
+    return index
+
+
+def row_of(event: Event) -> Row:
+    return _row_id(event["pid"]), _row_id(event.get("tid", 0))
+
+
+def _row_id(value: object) -> RowId:
+    if isinstance(value, int | str):
+        return value
+    if isinstance(value, bytes):  # 7.0, after a round trip through a data frame
+        return int(float(value))
+    raise TypeError(value)
+
+
+def _file_sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+class _Builder:
+    def __init__(self, index: TraceIndex) -> None:
+        self.index = index
+        self.slices: defaultdict[RowId, list[GpuEvent]] = defaultdict(list)
+        self.flows: defaultdict[Row, list[Flow]] = defaultdict(list)
+        self.devices: dict[RowId, RowId] = {}
+        self.link_ends: dict[tuple[RowId, object, str], tuple[Row, int]] = {}
+        self.names: dict[str, str] = {}
+        self.arg_keys_without_paths: set[str] = set()
+        self.is_numbered: dict[str, bool] = {}
+        self.earliest_host_ns: list[int] = []
+
+    def read(self, scanner: Scanner) -> None:
+        handlers: dict[object, Callable[[Event, int, int], None]] = {
+            PYTHON_FRAME: self._python_frame,
+            "cpu_op": self._operator,
+            "Operator": self._operator,
+            "user_annotation": self._annotation,
+            "fwdbwd": self._backward_link,
+            "forward_backward": self._backward_link,
+            "cpu_instant_event": self._nothing,
+            **dict.fromkeys(GPU_CATEGORIES, self._slice),
+            **dict.fromkeys(LAUNCH_CATEGORIES, self._launch),
+        }
+        handler_for, other, rows = handlers.get, self._other, self.index.rows
+        for event, start, end in scanner.events():
+            try:
+                handler_for(event.get("cat"), other)(event, start, end)
+                rows.add((event["pid"], event["tid"]))
+            except ODD_EVENT:
+                category = event.get("cat")
+                if isinstance(category, str) and category in GPU_CATEGORIES and "tid" in event:
+                    self.index.unreadable_events[category] += 1
+
+    def finish(self) -> TraceIndex:
+        index = self.index
+        for thread in index.threads.values():
+            thread.launches.sort(key=attrgetter("start_ns"))
+            thread.scopes.sort(key=lambda scope: (scope.start_ns, -scope.end_ns))
+            thread.backward_ops.sort(key=lambda op: (op.start_ns, -op.end_ns))
+        for (pid, flow_id, phase), forward in self.link_ends.items():
+            if phase == "s" and (backward := self.link_ends.get((pid, flow_id, "f"))):
+                index.backward_links.append((*forward, *backward))
+        index.gpus = assemble_gpus(self.slices, self.flows, self.devices, index)
+        join_launches(index)
+        starts = self.earliest_host_ns + [gpu.work[0].start_ns for gpu in index.gpus if gpu.work]
+        for thread in index.threads.values():
+            starts += [launch.start_ns for launch in thread.launches[:1]]
+            starts += [scope.start_ns for scope in thread.scopes[:1]]
+        index.origin_ns = min(starts, default=0)
+        return index
+
+    def _thread(self, event: Event) -> Thread:
+        thread = self.index.threads.get((event["pid"], event["tid"]))
+        if thread is None:
+            row = row_of(event)
+            thread = self.index.threads.setdefault(row, Thread(row))
+        return thread
+
+    def _name(self, name: object) -> str:
+        text = name if isinstance(name, str) else str(name)
+        return self.names.setdefault(text, text)
+
+    def _nothing(self, event: Event, start: int, end: int) -> None:
+        pass
+
+    def _python_frame(self, event: Event, start: int, end: int) -> None:
+        name = event["name"]
+        if name.startswith(MODULE_PREFIX):
+            self._annotation(event, start, end)
+        elif name.endswith("_trace") and (switch := _PROFILER_SWITCH.search(name)):
+            time_ns = to_ns(event["ts"]) + (to_ns(event["dur"]) if switch[1] == "_start" else 0)
+            self.index.profiler_switches_ns.setdefault(row_of(event)[0], []).append(time_ns)
+
+    def _annotation(self, event: Event, start: int, end: int) -> None:
+        start_ns = to_ns(event["ts"])
+        self._thread(event).scopes.append(Scope(start_ns, start_ns + to_ns(event["dur"]), self._name(event["name"])))
+
+    def _operator(self, event: Event, start: int, end: int) -> None:
+        name = event["name"]
+        number = (event.get("args") or _NO_ARGS).get("Sequence number")
+        if name.startswith(_BACKWARD_OP):
+            start_ns = to_ns(event["ts"])
+            op = AutogradOp(start_ns, start_ns + to_ns(event["dur"]), number if type(number) is int else None)
+            self._thread(event).backward_ops.append(op)
+        elif type(number) is int and not event["args"].get("Fwd thread id"):
+            # Operators that add no node repeat the next number: the last to carry it made the node.
+            starts = self._thread(event).forward_op_starts_ns
+            starts[number] = max(to_ns(event["ts"]), starts.get(number, 0))
+        else:
+            numbered = self.is_numbered.get(name)
+            if numbered is None:
+                self.index.categories.add("cpu_op")
+                numbered = self.is_numbered[name] = bool(_NUMBERED_OP.search(name))
+            if numbered:
+                self._annotation(event, start, end)
+
+    def _backward_link(self, event: Event, start: int, end: int) -> None:
+        row = row_of(event)
+        self.link_ends[row[0], event["id"], event["ph"]] = row, to_ns(event["ts"])
+
+    def _launch(self, event: Event, start: int, end: int) -> None:
+        args = event.get("args") or _NO_ARGS
+        thread, name, start_ns = self._thread(event), self._name(event["name"]), to_ns(event["ts"])
+        kernel = self._name(args["kernel"]) if "kernel" in args else None
+        end_ns = start_ns + to_ns(event.get("dur", 0))
+        thread.launches.append(Launch(start_ns, end_ns, thread.row, name, _correlation(args), kernel, start, []))
+        if "Synchronize" in name:
+            until, pid = self.index.synchronized_until_ns, thread.row[0]
+            until[pid] = max(until.get(pid, 0), end_ns)
+
+    def _slice(self, event: Event, start: int, end: int) -> None:
+        if event["ph"] != "X":
+            self._other(event, start, end)
+            return
+        args = event.get("args")
+        if type(args) is not dict:
+            args = _NO_ARGS
+        pid, tid = row_of(event)
+        ts, dur = event["ts"], event.get("dur", 0)
+        start_ns, length_ns, drawn_start_ns = to_ns(ts), to_ns(dur), drawn_ns(ts)
+        record = GpuEvent(
+            start_ns,
+            start_ns + length_ns,
+            self._name(event.get("name", "")),
+            pid,
+            tid,
+            GPU_CATEGORIES.get(event.get("cat") or "", "other"),
+            _correlation(args),
+            start,
+            end - start,
+            drawn_start_ns - start_ns,
+            drawn_start_ns + drawn_ns(dur) - start_ns - length_ns,
+        )
+        if not self.arg_keys_without_paths.issuperset(args):
+            record.module_path = self._module_path(args)
+        if pid not in self.devices and isinstance(args.get("device"), int | str):
+            self.devices[pid] = args["device"]
+        self.slices[pid].append(record)
+
+    def _module_path(self, args: Event) -> str | None:
+        for key in sorted(args.keys() - self.arg_keys_without_paths):
+            value = args[key]
+            if key == PROVENANCE:
+                self.index.categories.add(PROVENANCE)
+            if not re.search("(?i)module|fqn|layer|annotation|scope|^name$", key):
+                self.arg_keys_without_paths.add(key)
+            elif isinstance(value, str) and len(value) < 500 and _MODULE_PATH.fullmatch(value):
+                return self._name(value)
+        return None
+
+    def _other(self, event: Event, start: int, end: int) -> None:
+        phase = event["ph"]
+        if phase in ("s", "t", "f"):
+            if (event["pid"], event["tid"]) not in self.index.threads:
+                binds_to_next = phase == "f" and event.get("bp") != "e"
+                flow = Flow(to_ns(event["ts"]), event.get("id"), binds_to_next, start, end - start)
+                self.flows[row_of(event)].append(flow)
+        elif phase == "M":
+            self._metadata(event)
+        elif phase == "X":
+            category = str(event.get("cat"))
+            self.index.categories.add(category)
+            if category == "Trace":  # the profiler's own span, where Perfetto's clock starts
+                self.earliest_host_ns.append(to_ns(event["ts"]))
+            elif (event["pid"], event["tid"]) not in self.index.threads:
+                self._slice(event, start, end)
+
+    def _metadata(self, event: Event) -> None:
+        name, args = event["name"], event["args"]
+        if name == "thread_name":
+            self.index.row_names[row_of(event)] = str(args["name"])
+        elif name == "thread_sort_index":
+            self.index.sort_indexes[row_of(event)] = int(args["sort_index"])
+        elif name in ("process_name", "process_labels"):
+            self.index.process_names.update(map(str, args.values()))
+
+
+def _correlation(args: Event) -> object:
+    value = args.get("correlation")
+    return value if isinstance(value, int | str | bytes) else None

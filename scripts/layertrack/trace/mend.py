@@ -1,0 +1,168 @@
+"""Find the repairs that make one JSON value valid, for the faults that the profiler is known to write.
+
+Text here is Latin-1, so that one character is one byte of the file.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import NamedTuple
+
+MAX_NESTING = 400
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_SCALAR = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?|true|false|null")
+_NOT_FINITE = re.compile(r"[-+]?(?:inf(?:inity)?|nan(?:\(\w*\))?)", re.IGNORECASE)
+_ESCAPED_STRING = re.compile(r'"[^"\\]*(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})[^"\\]*)*"')
+_NEEDS_A_LOOK = re.compile(r"[\x00-\x1f\x80-\xff]|\\u[dD][89a-fA-F]")
+_STRING_PART = re.compile(
+    r"(?P<surrogate>\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\u[dD][89a-fA-F]\w\w)|\\.|[\x00-\x1f]|[\x80-\xff]+"
+)
+_RAW_STRING_PART = re.compile(r'["\\\x00-\x1f]|[\x80-\xff]+')
+_AFTER_KEY = r"\s*:"
+_AFTER_MEMBER = r'\s*(?:,\s*"(?:[^"\\\n]|\\.)*"\s*:|,?\s*}\s*(?:[,}\]]|\Z))'
+_AFTER_ITEM = r'\s*(?:,\s*[-"\[\]{\w]|\]\s*[,}\]])'
+_AFTER_TOP_VALUE = r'\s*(?:,\s*"[^"\n]*"\s*:|,?\s*}\s*\Z)'
+_CLOSERS = {
+    after: re.compile('"(?=' + after + ")") for after in (_AFTER_KEY, _AFTER_MEMBER, _AFTER_ITEM, _AFTER_TOP_VALUE)
+}
+# Kineto always writes "pid" after an event's name; other writers put another of the event's keys there.
+_NAME_CLOSERS = [
+    re.compile(r'"(?=\s*,\s*"pid"\s*:)'),
+    re.compile(r'"(?=\s*,\s*"(?:ph|cat|ts|dur|tid|args)"\s*:|\s*}\s*(?:,\s*{|\]))'),
+]
+_EVENT_KEY = re.compile(r'"(?:ph|cat|ts|dur|pid|tid|args)"\s*:')
+_LONGEST_BROKEN_STRING = 1 << 18
+
+
+class Repair(NamedTuple):
+    start: int
+    end: int
+    insert: str
+    kind: str
+
+
+class Unmendable(Exception):
+    def __init__(self, at: int, cause: str, *, ran_out: bool = False) -> None:
+        self.at, self.cause, self.ran_out = at, cause, ran_out
+
+
+class TooDeep(Exception):
+    pass
+
+
+def mend_value(text: str, start: int) -> tuple[int, list[Repair]]:
+    """The end of the value at `start`, and its repairs in order."""
+    mender = _Mender(text)
+    return mender.value(start, 0, _AFTER_TOP_VALUE), mender.repairs
+
+
+def mended(text: str, start: int, end: int, repairs: list[Repair]) -> str:
+    pieces: list[str] = []
+    for repair in repairs:
+        pieces += (text[start : repair.start], repair.insert)
+        start = repair.end
+    return "".join(pieces) + text[start:end]
+
+
+def skip_space(text: str, at: int) -> int:
+    match = _SPACE.match(text, at)
+    return match.end() if match else at
+
+
+class _Mender:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.repairs: list[Repair] = []
+
+    def value(self, at: int, depth: int, follows: str, *, is_name: bool = False) -> int:
+        first = self.text[at : at + 1]
+        if first == '"':
+            return self._string(at, follows, is_name)
+        if first in ("{", "["):
+            return self._container(at, depth + 1)
+        if match := _SCALAR.match(self.text, at):
+            return match.end()
+        if match := _NOT_FINITE.match(self.text, at):
+            self.repairs.append(Repair(at, match.end(), f'"{match[0]}"', "bare inf or nan"))
+            return match.end()
+        raise self._fault(at, "a value was expected")
+
+    def _container(self, at: int, depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise TooDeep
+        text = self.text
+        closer = "}" if text[at] == "{" else "]"
+        keys: set[str] = set()
+        at = skip_space(text, at + 1)
+        while not text.startswith(closer, at):
+            if closer == "]":
+                at = self.value(at, depth, _AFTER_ITEM)
+            else:
+                key, at = self._key(at)
+                if depth == 1 and key in keys:  # two events run together, or a name that imitates one
+                    raise Unmendable(at, f"{key} comes twice in one damaged event, so a repair would be a guess")
+                keys.add(key)
+                if text.startswith((",", "}"), at):
+                    self.repairs.append(Repair(at, at, "null", "key without a value"))
+                else:
+                    at = self.value(at, depth, _AFTER_MEMBER, is_name=depth == 1 and key == '"name"')
+            at = skip_space(text, at)
+            if text.startswith(",", at):
+                comma, at = at, skip_space(text, at + 1)
+                if text.startswith(closer, at):
+                    self.repairs.append(Repair(comma, comma + 1, "", "stray comma"))
+            elif not text.startswith(closer, at):
+                raise self._fault(at, f"a comma or {closer} was expected")
+        return at + 1
+
+    def _key(self, at: int) -> tuple[str, int]:
+        if not self.text.startswith('"', at):
+            raise self._fault(at, "a key was expected")
+        end = self._string(at, _AFTER_KEY, is_name=False)
+        colon = skip_space(self.text, end)
+        if not self.text.startswith(":", colon):
+            raise self._fault(colon, "a colon was expected")
+        return self.text[at:end], skip_space(self.text, colon + 1)
+
+    def _string(self, at: int, follows: str, is_name: bool) -> int:
+        text = self.text
+        escaped = _ESCAPED_STRING.match(text, at)
+        if escaped and _CLOSERS[follows].match(text, escaped.end() - 1):
+            close = escaped.end() - 1
+            if _NEEDS_A_LOOK.search(text, at, close):
+                self._escape(_STRING_PART, at + 1, close)
+            return close + 1
+        # The writer escaped nothing in this string, so every backslash and quote in it is literal.
+        limit = at + _LONGEST_BROKEN_STRING
+        for closer in _NAME_CLOSERS if is_name else [_CLOSERS[follows]]:
+            if found := closer.search(text, at + 1, limit):
+                inside = text[at + 1 : found.start()]
+                plain_quotes = is_name or (inside.count('"') % 2 == 0 and '":' not in inside)
+                if plain_quotes and not _EVENT_KEY.search(inside):
+                    self._escape(_RAW_STRING_PART, at + 1, found.start())
+                    return found.end()
+        ran_out = not found and limit > len(text)
+        raise Unmendable(at, "a string has no clear end, so a repair would be a guess", ran_out=ran_out)
+
+    def _escape(self, parts: re.Pattern[str], start: int, end: int) -> None:
+        for match in parts.finditer(self.text, start, end):
+            part = match[0]
+            if match.lastgroup == "surrogate":
+                # Valid JSON, but it fails the whole load from Perfetto v55.
+                fixed, kind = re.sub("[\ud800-\udfff]", "\ufffd", json.loads(f'"{part}"')), "surrogate escape"
+            elif part[0] >= "\x80":
+                fixed, kind = part.encode("latin-1").decode(errors="replace"), "invalid UTF-8"
+            elif len(part) == 1:
+                fixed = json.dumps(part)[1:-1]
+                kind = {'"': "bare quote", "\\": "single backslash"}.get(part, "control character")
+            else:
+                continue
+            insert = fixed.encode().decode("latin-1")
+            if insert != part:
+                self.repairs.append(Repair(match.start(), match.end(), insert, kind))
+
+    def _fault(self, at: int, cause: str) -> Unmendable:
+        # A number or a word can be cut anywhere, so a fault near the end may only be the end.
+        return Unmendable(at, cause, ran_out=at + 12 > len(self.text))

@@ -1,0 +1,95 @@
+"""Files that appear together or not at all, and never over another file."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from layertrack.errors import LayerTrackError
+from layertrack.trace.source import GZIP_FORMAT
+
+GZIP_LEVEL = 3  # the last of zlib's fast levels
+
+
+def require_free(paths: Iterable[Path]) -> None:
+    seen = set()
+    for path in paths:
+        if os.path.lexists(path):
+            raise _taken(path)
+        if not path.parent.is_dir():
+            raise LayerTrackError(f"the folder {path.parent} does not exist. Create it, or choose another path.")
+        if (resolved := os.path.normcase(path.resolve())) in seen:
+            raise LayerTrackError(f"two outputs would both be {path}. Give each its own name.")
+        seen.add(resolved)
+
+
+def _taken(path: Path) -> LayerTrackError:
+    return LayerTrackError(f"{path} already exists, and is never overwritten. Choose another name (--output).")
+
+
+class Publication:
+    """Drafts are written under hidden names beside their targets."""
+
+    def __init__(self) -> None:
+        self.drafts: dict[Path, Path] = {}
+
+    @contextmanager
+    def writer(self, target: Path, *, gzipped: bool = False) -> Iterator[Callable[[bytes], object]]:
+        draft = self.drafts[target] = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.part")
+        try:
+            with draft.open("xb") as file:
+                if gzipped:
+                    packer = zlib.compressobj(GZIP_LEVEL, wbits=GZIP_FORMAT)
+                    yield lambda data: file.write(packer.compress(data))
+                    file.write(packer.flush())
+                else:
+                    yield file.write
+        except OSError as error:
+            raise LayerTrackError(
+                f"cannot write {target}: {error.strerror}. Free some space, or choose another folder with --output."
+            ) from None
+
+    def write_text(self, target: Path, text: str) -> None:
+        with self.writer(target) as write:
+            write(text.encode(errors="backslashreplace"))
+
+
+@contextmanager
+def publishing() -> Iterator[Publication]:
+    publication = Publication()
+    identities: dict[Path, os.stat_result] = {}
+    try:
+        yield publication
+        for target, draft in publication.drafts.items():
+            identities[target] = draft.stat()
+            _claim(draft, target)
+    except BaseException:
+        for target, identity in identities.items():
+            with suppress(OSError):
+                if os.path.samestat(target.stat(), identity):  # not the file of a run that won the race
+                    target.unlink()
+        raise
+    finally:
+        for draft in publication.drafts.values():
+            with suppress(OSError):
+                draft.unlink()
+
+
+def _claim(draft: Path, target: Path) -> None:
+    try:
+        try:
+            os.link(draft, target)  # atomic, and fails if the name is taken
+        except FileExistsError:
+            raise
+        except OSError:  # FAT and many network mounts have no hard links
+            target.open("xb").close()
+            try:
+                os.replace(draft, target)
+            except BaseException:
+                target.unlink()
+                raise
+    except FileExistsError:
+        raise _taken(target) from None

@@ -1,0 +1,130 @@
+"""A file's uncompressed bytes, as a stream of chunks."""
+
+from __future__ import annotations
+
+import queue
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import Protocol
+
+from layertrack.errors import DamagedTrace, LayerTrackError
+
+CHUNK_BYTES = 1 << 20
+GZIP_MAGIC = b"\x1f\x8b"
+GZIP_FORMAT = 31  # zlib's wbits for a gzip wrapper
+ShareDone = Callable[[float], None]
+
+
+class Digest(Protocol):
+    def update(self, data: bytes, /) -> None: ...
+
+
+def is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == GZIP_MAGIC
+
+
+def plain_chunks(
+    path: Path, *, file_digest: Digest | None = None, on_progress: ShareDone | None = None
+) -> Iterator[bytes]:
+    """The content decides whether to gunzip, not the name."""
+    stored = _stored_chunks(path, on_progress)
+    if file_digest:
+        stored = hashed(stored, file_digest)
+    first = next(stored, b"")
+    chunks = chain([first], stored)
+    yield from _gunzip(chunks) if first.startswith(GZIP_MAGIC) else chunks
+
+
+def hashed(chunks: Iterable[bytes], digest: Digest) -> Iterator[bytes]:
+    for chunk in chunks:
+        digest.update(chunk)
+        yield chunk
+
+
+def first_bytes(chunks: Iterable[bytes], count: int) -> Iterator[bytes]:
+    for chunk in chunks:
+        yield chunk[:count]
+        count -= len(chunk)
+        if count <= 0:
+            return
+
+
+def read_ahead(chunks: Iterable[bytes]) -> Generator[bytes, None, None]:
+    """Produce chunks on a second thread: zlib, hashlib and file reads all release the GIL."""
+    ready: queue.Queue[bytes | Exception | None] = queue.Queue(maxsize=4)
+    abandoned = threading.Event()
+
+    def produce() -> None:
+        try:
+            for chunk in chunks:
+                ready.put(chunk)
+                if abandoned.is_set():
+                    return
+            ready.put(None)
+        except Exception as error:
+            ready.put(error)
+
+    # The producer takes the GIL back several times a chunk, and would wait 5 ms for each.
+    sys.setswitchinterval(0.0002)
+    producer = threading.Thread(target=produce, daemon=True)
+    producer.start()
+    try:
+        while (item := ready.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    finally:
+        abandoned.set()
+        with suppress(queue.Empty):
+            while True:
+                ready.get_nowait()
+
+
+def _stored_chunks(path: Path, on_progress: ShareDone | None) -> Iterator[bytes]:
+    try:
+        size = path.stat().st_size or 1
+        with path.open("rb") as file:
+            while chunk := file.read(CHUNK_BYTES // 4):
+                if on_progress:
+                    on_progress(file.tell() / size)
+                yield chunk
+    except OSError as error:
+        raise LayerTrackError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def _gunzip(stored: Iterable[bytes]) -> Iterator[bytes]:
+    member, read = zlib.decompressobj(GZIP_FORMAT), 0
+    for data in stored:
+        read += len(data)
+        while True:
+            if member.eof:
+                if not (data := data.lstrip(b"\0")):  # gzip allows padding after a member
+                    break
+                member = zlib.decompressobj(GZIP_FORMAT)
+            before = member.copy()
+            try:
+                plain = member.decompress(data, CHUNK_BYTES)
+            except zlib.error as error:
+                # The failed call's output is lost; step up to the fault, for --salvage and to name the place.
+                place = read - len(data)
+                with suppress(zlib.error):
+                    for step in range(0, len(data), 64):
+                        yield before.decompress(data[step : step + 64])
+                        place += 64
+                cause = str(error).rpartition(": ")[2]
+                raise DamagedTrace(
+                    f"the gzip data is corrupt at or before byte {place:,} ({cause}), "
+                    "as when two ranks write to one path"
+                ) from None
+            yield plain
+            data = member.unused_data if member.eof else member.unconsumed_tail
+            if not data and len(plain) < CHUNK_BYTES:
+                break
+    if not member.eof:
+        raise DamagedTrace(f"the gzip data is truncated: it stops at byte {read:,}, before its end marker")

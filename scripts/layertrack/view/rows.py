@@ -1,0 +1,132 @@
+"""Lay out each GPU's rows, and turn the layout into edits."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import islice
+
+from layertrack.evidence.model import EXACT_METHODS
+from layertrack.trace.index import Gpu, GpuEvent, Row, RowId, TraceIndex
+from layertrack.trace.indexer import GUIDE_CATEGORY
+from layertrack.trace.rewrite import Edits
+from layertrack.view.flows import flows_with_slices
+from layertrack.view.guides import ROW_PREFIX, GuideRow
+from layertrack.view.lanes import nesting_rows
+
+Lanes = Mapping[RowId, list[list[GpuEvent]]]
+NamedRow = tuple[str, list[GpuEvent]]
+_LARGEST_TID = 2**31 - 1
+
+
+def lane_name(position: int) -> str:
+    return f"GPU lane {position + 1} (synthetic)"
+
+
+def edits_for(index: TraceIndex, rows: list[GuideRow], lanes: Lanes, *, stripe: bool = False) -> Edits:
+    edits = Edits()
+    taken: defaultdict[RowId, set[int]] = defaultdict(set)
+    for pid, tid in (*index.rows, *index.row_names):
+        if isinstance(tid, int) or (isinstance(tid, str) and tid.isdecimal() and len(tid) < 12):
+            taken[pid].add(int(tid))
+    for gpu in index.gpus:
+        own = [row for row in rows if row.pid == gpu.pid]
+        if gpu.pid in lanes:
+            _compact(edits, index, gpu, own, lanes[gpu.pid], taken[gpu.pid], stripe)
+        elif own:
+            _above(edits, index, {(gpu.pid, event.stream) for event in gpu.work}, own, taken[gpu.pid], stripe)
+    for thread in dict.fromkeys(row.host_thread for row in rows):
+        if thread:
+            _above(edits, index, {thread}, [row for row in rows if row.host_thread == thread], taken[thread[0]], stripe)
+    return edits
+
+
+def _above(
+    edits: Edits, index: TraceIndex, below: set[Row], rows: list[GuideRow], taken: set[int], stripe: bool
+) -> None:
+    """Older Perfetto sorts rows by tid, so guides take the free tids just under the top row's where there are any."""
+    pid = rows[0].pid
+    top = min((tid for _, tid in below if isinstance(tid, int) and 0 <= tid <= _LARGEST_TID), default=0)
+    tids = sorted(islice((tid for tid in range(top - 1, 0, -1) if tid not in taken and tid != pid), len(rows)))
+    if len(tids) < len(rows):
+        tids = _fresh_tids(pid, taken, len(rows))
+    taken.update(tids)
+    first_sort_index = min(index.sort_indexes.get(row, 0) for row in below) - len(rows)
+    for at, (row, tid) in enumerate(zip(rows, tids, strict=True)):
+        _add_guides(edits, row, tid, first_sort_index + at, stripe)
+
+
+def _compact(
+    edits: Edits,
+    index: TraceIndex,
+    gpu: Gpu,
+    guide_rows: list[GuideRow],
+    lanes: list[list[GpuEvent]],
+    taken: set[int],
+    stripe: bool,
+) -> None:
+    moved_rows = [
+        *_earlier_guide_rows(index, gpu),
+        *((lane_name(position), lane) for position, lane in enumerate(lanes)),
+        *_side_rows("GPU annotations", [event for event in gpu.others if event.category == "annotation"]),
+        *_side_rows("GPU sync events", [event for event in gpu.others if event.category == "sync"]),
+        *_side_rows("GPU events, bad times", gpu.implausible),
+    ]
+    tids = _fresh_tids(gpu.pid, taken, len(guide_rows) + len(moved_rows))
+    for row, tid in zip(guide_rows, tids, strict=False):
+        _add_guides(edits, row, tid, tid, stripe)
+    exact = [found for row in guide_rows for found in row.passes if found.method in EXACT_METHODS]
+    layer_of = {event: layer.layer_id for found in exact for layer in found.layers for event in layer.work}
+    tid_of = {}
+    for (name, events), tid in zip(moved_rows, tids[len(guide_rows) :], strict=True):
+        edits.add_row(gpu.pid, tid, name, tid)
+        for event in events:
+            tid_of[event] = tid
+            edits.move(event.offset, event.size, tid, gpu.pid, event.stream, layer_of.get(event))
+    for flow, event in flows_with_slices(gpu):
+        if event in tid_of:
+            edits.move(flow.offset, flow.size, tid_of[event], gpu.pid, event.stream)
+
+
+def _earlier_guide_rows(index: TraceIndex, gpu: Gpu) -> list[NamedRow]:
+    """They move too, to stay directly above the lanes."""
+    rows: defaultdict[RowId, list[GpuEvent]] = defaultdict(list)
+    for event in gpu.others:
+        if event.category == "guide":
+            rows[event.stream].append(event)
+    order = sorted(rows, key=lambda tid: index.sort_indexes.get((gpu.pid, tid), 0))
+    return [(index.row_names.get((gpu.pid, tid), ROW_PREFIX), rows[tid]) for tid in order]
+
+
+def _side_rows(name: str, events: list[GpuEvent]) -> list[NamedRow]:
+    return [(name, row) for row in nesting_rows(events)]
+
+
+def _fresh_tids(pid: RowId, taken: set[int], count: int) -> list[int]:
+    """Consecutive, and from a round number, since Perfetto shows the tid after each row's name."""
+    used = {tid for tid in taken if tid < 10**6} | ({pid} if isinstance(pid, int) and pid < 10**6 else set())
+    first = (max(used, default=0) // 100 + 1) * 100
+    while not taken.isdisjoint(range(first, first + count)):
+        first += 100
+    return list(range(first, first + count))
+
+
+def _add_guides(edits: Edits, row: GuideRow, tid: int, sort_index: int, stripe: bool) -> None:
+    edits.add_row(row.pid, tid, row.name, sort_index)
+    for guide in row.guides:
+        found, layer_id = guide.source, guide.layer.layer_id
+        args: dict[str, object] = {
+            "layer_id": layer_id,
+            "pass_index": found.index,
+            "stack": found.stack,
+            "phase": found.phase,
+            "method": found.method,
+            "direction": found.direction,
+        }
+        if found.host_thread:
+            args["time_base"] = "host"
+        if found.method == "anchor":
+            args["verification"] = found.verification
+        # Perfetto colours a slice by its name without digits, so a trailing space gives a second colour.
+        name = f"L{layer_id}" + " " * (stripe and layer_id % 2)
+        edits.add_slice(guide.start_ns, guide.end_ns, cat=GUIDE_CATEGORY, name=name, pid=row.pid, tid=tid, args=args)
