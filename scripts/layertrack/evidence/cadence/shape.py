@@ -139,14 +139,13 @@ class Shapes:
         for code in shape.companions:
             other = self._stretch_of(code, stretch.positions[0])
             first, end = (bisect_left(other.positions, edge) for edge in (stretch.start, stretch.end))
-            # Where the companion runs on into the next stretch, one occurrence belongs to that stretch.
-            shared = (first > 0) + (end < len(other.positions))
-            extra = end - first - len(stretch.positions) - shared
+            extra = end - first - len(inner)
+            if first > 0 or end < len(other.positions):
+                # It runs on into the next stretch, so only a whole layer between the two stretches counts.
+                outer = ((a, b) for a, b in pairwise(other.positions[first:end]) if b < inner[0] or a > inner[-1])
+                extra = sum(self._holds_layer_work(*pair, usual) for pair in outer)
             if extra < 1:
                 continue
-            outer = [(a, b) for a, b in pairwise(other.positions[first:end]) if b < inner[0] or a > inner[-1]]
-            if shared and not any(self._holds_layer_work(*pair, usual) for pair in outer):
-                continue  # from a final norm to the next pass's first
             longer = self.of(other)
             if longer.repeats_like_layers and (extra > 2 or longer.has_whole_ends):
                 return True
