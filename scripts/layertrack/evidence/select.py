@@ -100,7 +100,7 @@ class _Decider:
                 decision.passes += self.scoped[run]
         self.spoken_for |= work_of(decision.passes)
         for gpu in self.request.gpus if not pattern else []:
-            by_path = passes_from_paths(gpu, self.host, self.spoken_for)
+            by_path = passes_from_paths(gpu, self.host, self.spoken_for, self.depths)
             decision.extend(by_path)
             self.spoken_for |= work_of(by_path.passes)
 

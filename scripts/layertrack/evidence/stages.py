@@ -56,12 +56,16 @@ def _later_stage_sign(found: Pass, index: TraceIndex) -> str | None:
     own = Counter(event.name for layer in found.layers[1:3] for event in layer.work)
     # The first layer may have taken in the receive, in place of its norm.
     end = bisect_left(gpu.work, found.start_ns, key=attrgetter("start_ns")) + 1
+    lead = [event for event in gpu.work[max(end - _LEAD_EVENTS, 0) : end] if event.category == "kernel"][::-1]
     layer_kernels = 0
-    for event in reversed(gpu.work[max(end - _LEAD_EVENTS, 0) : end]):
+    for at, event in enumerate(lead):
         if event.name in own:
             layer_kernels += 1
         elif _RECEIVE.search(event.name):
-            return "a receive comes where the embedding should be"
+            # One kernel serves both ways. Straight after the layers, and well before the next, it is the send.
+            follows_layers = sum(other.name in own for other in lead[at + 1 : at + 5]) >= 2
+            follows_layers &= not any(_RECEIVE.search(other.name) for other in lead[at + 1 : at + 3])
+            return None if follows_layers and at > 2 else "a receive comes where the embedding should be"
         elif _is_lookup(event):
             break
         if layer_kernels > own.total() / 4 + 2:  # this is the pass before

@@ -13,6 +13,7 @@ from difflib import SequenceMatcher
 from statistics import median
 
 from layertrack.evidence.cadence.shape import Shape
+from layertrack.evidence.model import is_communication
 
 # Only breaks a tie of a kernel or two: rms_norm_kernel, triton_red_fused_add_mean_mul_pow_rsqrt_2
 _NORM = re.compile(r"(?i)norm(?!al)|mean.*rsqrt")
@@ -63,7 +64,7 @@ def _outer_landmarks(shape: Shape) -> tuple[str, str]:
     for code in sorted(shape.companions, key=usual.text.index):
         in_lead, in_tail = strangers_before(code, shape.lead[::-1]), strangers_before(code, shape.tail)
         nearer, farther = sorted((in_lead, in_tail))
-        if usual.time_ns(code) >= typical_ns and farther > nearer + 1 and (nearer <= 2 or farther == float("inf")):
+        if usual.time_ns(code) >= typical_ns and farther > nearer + 1 and nearer <= 2:
             (early if in_lead < in_tail else late).append(code)
     for closer in [*reversed(late), own]:
         for opener in [*early, own]:
@@ -92,7 +93,9 @@ def _cut(shape: Shape, seam: str, opens: int, closes: int, outward_lead: str, ou
     doubt = abs(by_lead - by_tail)
     if by_lead <= by_tail:
         # Both ends hold these kernels: the final norm looks like a layer's start, the embedding's sum like its end.
-        return next((at for at in range(by_lead, by_tail) if _is_norm(shape, seam[at])), by_lead), doubt
+        names = shape.sequence.names
+        opening = [at for at in range(by_lead, by_tail) if not is_communication(names[seam[at]])] or [by_tail]
+        return next((at for at in range(by_lead, by_tail) if _is_norm(shape, seam[at])), opening[0]), doubt
     # Neither end holds them, as the first or the last layer is special. Trust the end that stops cleanly.
     for at, after_norm in ((by_lead - 1, by_lead), (by_tail, by_tail)):
         if _is_norm(shape, seam[at]) and (at < after_norm or not _is_norm(shape, seam[by_lead : by_lead + 1])):
@@ -112,7 +115,10 @@ def _first_norm_differs(shape: Shape, cut_at: int, beyond: str, cut: int) -> boo
     if any(_is_norm(shape, code) for code in shape.vocabulary):
         return _is_norm(shape, sequence.text[cut_at - 1])
     strangers = [code not in shape.vocabulary for code in beyond]
-    is_light = 1.5 * sequence.durations_ns[cut_at - 1] <= sequence.durations_ns[cut_at]
+    is_light = (
+        not is_communication(sequence.kernels[cut_at - 1].name)
+        and 1.5 * sequence.durations_ns[cut_at - 1] <= sequence.durations_ns[cut_at]
+    )
     return strangers[0] and sum(strangers) > 1 and is_light
 
 

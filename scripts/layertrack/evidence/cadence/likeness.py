@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from functools import cached_property
 from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
 from layertrack.evidence.cadence.sequence import Sequence
@@ -50,17 +51,19 @@ class Piece:
     def total_ns(self) -> int:
         return sum(map(self.time_ns, self.counts))
 
-    def unmatched(self, other: Piece) -> list[Timing]:
-        left = []
+    def compared_with(self, other: Piece) -> tuple[list[int], list[int]]:
+        """The durations of the kernels that `other` also has, and of the rest; both ascending."""
+        shared_ns, own_ns = [], []
         for code, timings in self.timings.items():
             partners = list(other.timings.get(code, ()))
             for timing in timings:
                 partner = next((partner for partner in partners if timing.agrees_with(partner)), None)
                 if partner:
                     partners.remove(partner)
+                    shared_ns.append(timing.median_ns)
                 else:
-                    left.append(timing)
-        return left
+                    own_ns.append(timing.median_ns)
+        return sorted(shared_ns), sorted(own_ns)
 
     def sub_block_marks(self) -> set[str]:
         """Kernels that come twice, alike and well apart, as the norms before attention and the MLP do."""
@@ -95,7 +98,7 @@ def neighbours_resemble(pieces: list[Piece]) -> bool:
 def _alike(first: Piece, second: Piece) -> bool:
     if first.counts == second.counts:
         return len(first.counts) > 1
-    if len(first.counts.keys() & second.counts.keys()) < 4:
+    if len(first.counts.keys() & second.counts.keys()) < 3:
         return False
     lighter, heavier = sorted((first, second), key=lambda piece: piece.total_ns)
     return _near_identical(lighter, heavier) or _share_a_sub_block(lighter, heavier)
@@ -104,28 +107,35 @@ def _alike(first: Piece, second: Piece) -> bool:
 def _near_identical(lighter: Piece, heavier: Piece) -> bool:
     """As with sliding and full attention. The halves of a layer share only their light kernels."""
     shorter, longer = sorted((len(lighter.text), len(heavier.text)))
-    shared = (lighter.counts & heavier.counts).total()
-    if shared < 0.8 * shorter or shared < 0.6 * longer:
+    shared = lighter.counts & heavier.counts
+    if len(shared) < 4 or shared.total() < 0.8 * shorter or shared.total() < 0.6 * longer:
         return False
-    for piece, other in ((lighter, heavier), (heavier, lighter)):
-        different_ns = sorted(timing.median_ns for timing in piece.unmatched(other))
-        shared_ns = piece.total_ns - sum(different_ns)
-        # One kernel, such as attention over a long context, may outweigh all the rest.
-        if shared_ns < 0.7 * (shared_ns + sum(different_ns[:-1])) or shared_ns < 0.15 * piece.total_ns:
+    for piece, other, least in ((lighter, heavier, 0.5), (heavier, lighter, 0.15)):
+        shared_ns, own_ns = piece.compared_with(other)
+        if not shared_ns or sum(shared_ns) < least * piece.total_ns:
             return False
-    return lighter.total_ns - sum(timing.median_ns for timing in lighter.unmatched(heavier)) >= 0.5 * lighter.total_ns
+        # One kernel, such as attention over a long context, may outweigh all the rest; but the rest must
+        # then have matrix work of its own, and not be just the even, light kernels of a norm.
+        has_heavy_work = shared_ns[-1] >= 4 * median(shared_ns) or 2 * shared_ns[-1] >= max(own_ns, default=0)
+        if not has_heavy_work or sum(shared_ns) < 0.7 * (piece.total_ns - max(own_ns, default=0)):
+            return False
+    return True
 
 
 def _share_a_sub_block(lighter: Piece, heavier: Piece) -> bool:
     """As when dense and MoE layers take turns: each has two sub-blocks, and one of the two is the same."""
-    shared = [
-        code
+    once_ns = [
+        lighter.time_ns(code)
         for code, count in lighter.counts.items()
         if count == heavier.counts[code] == 1 and lighter.timings[code][0].agrees_with(heavier.timings[code][0])
     ]
-    times_ns = [lighter.time_ns(code) for code in shared]
-    if len(shared) < 3 or max(times_ns) * len(lighter.text) < lighter.total_ns:
+    if not once_ns:
         return False
-    if lighter.sub_block_marks() & heavier.sub_block_marks():
-        return sum(times_ns) >= 0.15 * lighter.total_ns
-    return len(shared) >= 4 and max(times_ns) >= max(t.median_ns for own in lighter.timings.values() for t in own)
+    shared_ns, own_ns = lighter.compared_with(heavier)
+    heaviest_ns = max(shared_ns + own_ns)
+    if not lighter.sub_block_marks() & heavier.sub_block_marks():
+        return len(once_ns) >= 4 and max(once_ns) >= max(heaviest_ns, 3 * median(shared_ns))
+    if len(once_ns) >= 3 and max(once_ns) * len(lighter.text) >= lighter.total_ns:
+        return sum(once_ns) >= 0.15 * lighter.total_ns
+    # Where one name serves every GEMM, the shared sub-block shows only in their durations.
+    return len(shared_ns) >= 5 and 4 * shared_ns[-2] >= heaviest_ns and sum(shared_ns) >= 0.4 * lighter.total_ns

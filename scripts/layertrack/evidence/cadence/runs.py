@@ -10,7 +10,7 @@ from itertools import pairwise
 from layertrack.evidence.cadence.boundary import Boundaries, place_boundaries
 from layertrack.evidence.cadence.bounds import Bounds
 from layertrack.evidence.cadence.sequence import Sequence
-from layertrack.evidence.cadence.shape import Shape, Shapes
+from layertrack.evidence.cadence.shape import FEW_LAYERS, Shape, Shapes
 from layertrack.evidence.cadence.stretches import FEWEST_LAYERS, Stretch, Stretches
 from layertrack.evidence.model import short_name
 
@@ -33,7 +33,8 @@ class Run:
         return len(self.edges) - 1
 
     def landmark_codes(self) -> list[str]:
-        return [self.shape.kinds[0].text[0], *self.shape.companions]
+        usual = self.shape.kinds[0]
+        return [usual.text[0], *sorted(self.shape.companions or self.shape.in_step, key=usual.time_ns, reverse=True)]
 
     def landmarks(self) -> list[str]:
         return [self.shape.sequence.names[code] for code in self.landmark_codes()]
@@ -66,24 +67,29 @@ class Cadence:
         faulty: list[Run] = []
         covered = bytearray(len(sequence.text))
         time_ns = {code: sum(map(sequence.durations_ns.__getitem__, at)) for code, at in sequence.positions.items()}
-        for code in sorted(time_ns, key=time_ns.__getitem__, reverse=True):
-            if sum(not covered[position] for position in sequence.positions[code]) < FEWEST_LAYERS:
-                continue
-            for stretch in self.stretches.of(code):
-                first, last = stretch.positions[0], stretch.positions[-1]
-                if len(stretch.positions) < FEWEST_LAYERS or covered.find(1, first, last + 1) >= 0:
-                    continue
-                if self._shapes.is_a_stack(stretch):
-                    run = self._run(stretch)
-                    (faulty if run.fault else whole).append(run)
-                    if not run.fault:
-                        covered[first : last + 1] = b"\1" * (last + 1 - first)
+        stretches = [
+            stretch
+            for code in sorted(time_ns, key=time_ns.__getitem__, reverse=True)
+            for stretch in self.stretches.of(code)
+            if len(stretch.positions) >= FEWEST_LAYERS
+        ]
+        for stretch in sorted(stretches, key=self._precedence):
+            first, last = stretch.positions[0], stretch.positions[-1]
+            if covered.find(1, first, last + 1) < 0 and self._shapes.is_a_stack(stretch):
+                run = self._run(stretch)
+                (faulty if run.fault else whole).append(run)
+                if not run.fault:
+                    covered[run.edges[0] : run.edges[-1]] = b"\1" * (run.edges[-1] - run.edges[0])
         whole.sort(key=_first_position)
         for run in sorted(faulty, key=lambda run: (not run.shape.has_whole_ends, -run.depth)):
             after = bisect_right(whole, run.stretch.positions[-1], key=_first_position)
             if not after or whole[after - 1].stretch.positions[-1] < run.stretch.positions[0]:
                 insort(whole, run, key=_first_position)
         return whole
+
+    def _precedence(self, stretch: Stretch) -> tuple[bool, int]:
+        """Of the kernels that could mark one pass, trust the one that most others keep step with."""
+        return len(stretch.positions) < FEW_LAYERS, -len(self._shapes.of(stretch).companions)
 
     def _run(self, stretch: Stretch) -> Run:
         shape, bounds = self._shapes.of(stretch), self._bounds
@@ -153,7 +159,7 @@ class Cadence:
                 continue
             fits = earlier.depth == later.depth or (earlier.fault and earlier.depth < later.depth)
             is_heavier = later.layer_time_ns() > 1.2 * earlier.layer_time_ns()
-            is_longer = len(later.shape.kinds[0].text) >= len(earlier.shape.kinds[0].text)
+            is_longer = len(later.shape.kinds[0].text) >= 0.8 * len(earlier.shape.kinds[0].text)
             shared = set(later.landmark_codes()) & set(earlier.landmark_codes())
             recomputes = len(later.shape.kinds[0].text) >= 1.7 * len(earlier.shape.kinds[0].text)
             if fits and is_heavier and is_longer and (len(shared) < 2 or recomputes):

@@ -75,7 +75,7 @@ class Sequence:
         correlation = self.kernels[position].correlation
         return correlation if correlation in self.graph_sizes else None
 
-    def model_call_at(self, position: int) -> object:
+    def model_call_at(self, position: int) -> Scope | None:
         launch = self.kernels[position].launch
         return self.host.threads[launch.thread].models.at(launch.start_ns) if launch else None
 

@@ -11,9 +11,9 @@ from statistics import median
 
 from layertrack.evidence.cadence.likeness import Piece, neighbours_resemble, pieces_between
 from layertrack.evidence.cadence.sequence import Sequence
-from layertrack.evidence.cadence.stretches import Stretch, Stretches
+from layertrack.evidence.cadence.stretches import MOST_DRAFT_STEPS, Stretch, Stretches
 
-_MOST_DRAFT_STEPS = 8
+FEW_LAYERS = 4
 
 
 @dataclass(eq=False)
@@ -38,19 +38,25 @@ class Shape:
         return frozenset(code for piece in self.kinds for code in piece.counts)
 
     @cached_property
-    def companions(self) -> list[str]:
-        """The other kernels that recur once a layer, heaviest first."""
+    def in_step(self) -> dict[str, int]:
+        """The other kernels that come equally often in every layer, and how often."""
         usual = self.kinds[0]
-        once = [
-            code
-            for code in usual.text[1:]
-            if all(piece.counts[code] == 1 for piece in self.kinds) and (code in self.lead or code in self.tail)
-        ]
-        return sorted(once, key=usual.time_ns, reverse=True)
+        return {
+            code: count
+            for code, count in usual.counts.items()
+            if code != usual.text[0]
+            and all(piece.counts[code] == count for piece in self.kinds)
+            and (code in self.lead or code in self.tail)
+        }
+
+    @cached_property
+    def companions(self) -> list[str]:
+        return [code for code, count in self.in_step.items() if count == 1]
 
     @cached_property
     def repeats_like_layers(self) -> bool:
-        return bool(self.companions) and neighbours_resemble(self.pieces)
+        """A name that serves twice in each layer, as one GEMM kernel does for two matrices, is two landmarks."""
+        return bool(self.in_step) and neighbours_resemble(self.pieces)
 
     @cached_property
     def has_whole_ends(self) -> bool:
@@ -122,6 +128,26 @@ class Shapes:
             and not self._companions_see_breaks(stretch, shape)
             and not self._companions_go_further(stretch, shape)
             and not self._repeats_a_head(stretch, shape)
+            and not self._is_part_of_a_layer(stretch)
+            and not self._calls_a_model_each_time(stretch)
+        )
+
+    def _is_part_of_a_layer(self, stretch: Stretch) -> bool:
+        """A few like pieces in a row, such as the norms around attention, weigh less than what lies beside them."""
+        first, last, durations_ns = stretch.positions[0], stretch.positions[-1], self._sequence.durations_ns
+        beside = [(stretch.start, first)] * stretch.follows_a_break + [(last, stretch.end)] * stretch.precedes_a_break
+        if len(stretch.positions) > FEW_LAYERS or not beside:
+            return False
+        return sum(durations_ns[first:last]) < 0.6 * min(sum(durations_ns[start:end]) for start, end in beside)
+
+    def _calls_a_model_each_time(self, stretch: Stretch) -> bool:
+        """One outermost module, called again and again, makes passes and not layers."""
+        calls = [self._sequence.model_call_at(position) for position in stretch.positions[1:3]]
+        return (
+            calls[0] is not None
+            and calls[1] is not None
+            and calls[0] is not calls[1]
+            and calls[0].name == calls[1].name
         )
 
     def _stretch_of(self, companion: str, beside: int) -> Stretch:
@@ -130,8 +156,9 @@ class Shapes:
     def _companions_see_breaks(self, stretch: Stretch, shape: Shape) -> bool:
         """Seen from a kernel that it shares with the target, each step of a draft model is a pass of its own."""
         first, last_gap = stretch.positions[0], stretch.positions[-2]
-        broken = sum(self._stretch_of(code, first).positions[-1] < last_gap for code in shape.companions)
-        return 2 * broken >= len(shape.companions)
+        own = [self._stretch_of(code, first).positions for code in shape.companions]
+        broken = sum(positions[-1] < last_gap for positions in own)
+        return 2 * broken > len(own) or sum(len(positions) == 1 for positions in own) > 1
 
     def _companions_go_further(self, stretch: Stretch, shape: Shape) -> bool:
         """As attention does when the stretch is that of an MoE router, and dense layers come first."""
@@ -147,19 +174,19 @@ class Shapes:
             if extra < 1:
                 continue
             longer = self.of(other)
-            if longer.repeats_like_layers and (extra > 2 or longer.has_whole_ends):
+            if (extra > 2 and longer.in_step) or (longer.repeats_like_layers and longer.has_whole_ends):
                 return True
         return False
 
     def _holds_layer_work(self, start: int, end: int, usual: Piece) -> bool:
-        heavy = [
-            code for code in self._sequence.text[start:end] if usual.time_ns(code) * len(usual.text) > usual.total_ns
-        ]
-        return len(heavy) > 1
+        typical_ns = median(map(usual.time_ns, usual.counts))
+        between = self._sequence.text[start + 1 : end]
+        heavy = sum(usual.time_ns(code) > 2 * typical_ns for code in between)
+        return heavy > 1 or len(set(between) & usual.counts.keys()) >= 0.7 * len(usual.counts)
 
     def _repeats_a_head(self, stretch: Stretch, shape: Shape) -> bool:
         """A one-layer draft repeats its head with every step, and the target's head comes just before."""
-        if len(stretch.positions) > _MOST_DRAFT_STEPS:
+        if len(stretch.positions) > MOST_DRAFT_STEPS:
             return False
         usual, text = shape.kinds[0], self._sequence.text
         heaviest = max([usual.text[0], *shape.companions], key=usual.time_ns)

@@ -11,10 +11,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from operator import itemgetter
 
 from layertrack.evidence.cadence.sequence import Region, Sequence
 
 FEWEST_LAYERS = 3
+MOST_DRAFT_STEPS = 8
+_OPENING_KERNELS = 256
+_MOST_KINDS = 16
 _NEARBY_GAPS = 16
 _RARE_SHARE = 0.4
 _LONGEST_KIND_CYCLE = 8  # a hybrid stack repeats its kinds at least this often
@@ -62,13 +66,13 @@ class Stretches:
             region = self._sequence.region_at(positions[first])
             end = bisect_left(positions, region.end, first)
             own, first = positions[first:end], end
-            edges = [0, *(gap + 1 for gap in self._breaks(own)), len(own)]
+            edges = [0, *(gap + 1 for gap in self._breaks(own, region)), len(own)]
             edges = sorted({*edges, *(edge for a, b in pairwise(edges) for edge in self._call_edges(own, a, b))})
             for a, b in pairwise(edges):
                 start = own[a - 1] + 1 if a else region.start
                 yield Stretch(own[a:b], region, start, own[b] if b < len(own) else region.end)
 
-    def _breaks(self, positions: list[int]) -> list[int]:
+    def _breaks(self, positions: list[int], region: Region) -> list[int]:
         text = self._sequence.text
         kinds = [self._kind(text[left + 1 : right]) for left, right in pairwise(positions)]
         if len(set(kinds)) < 2:
@@ -83,7 +87,33 @@ class Stretches:
                     self._verdicts[key] = self._inserted_names(kind, nearby, recurs)
                 if self._verdicts[key]:
                     inserted[at] = self._verdicts[key]
-        return self._without_layer_kinds_in_graphs(positions, inserted)
+        breaks = self._without_layer_kinds_in_graphs(positions, inserted)
+        return sorted({*breaks, *self._frequent_breaks(positions, kinds, region)})
+
+    def _frequent_breaks(self, positions: list[int], kinds: list[int], region: Region) -> Iterator[int]:
+        """Draft steps can outnumber a shallow target's layers, and then heads are not rare.
+
+        A gap that only adds to an ordinary one is a break all the same if what it adds is how the region
+        opens, or if it passes from one graph to another where ordinary gaps stay inside one.
+        """
+        sequence = self._sequence
+        opening = set(sequence.text[max(region.start, positions[0] - _OPENING_KERNELS) : positions[0]])
+        graphs = list(map(sequence.graph_at, positions))
+        runs = [(kind, [at for at, _ in group]) for kind, group in groupby(enumerate(kinds), key=itemgetter(1))]
+        usual = [kind for kind, count in Counter(kinds).most_common(_MOST_KINDS) if count > 1]
+        in_one_graph = {kind for kind, (a, b) in zip(kinds, pairwise(graphs), strict=True) if a and a == b}
+        verdicts: dict[int, tuple[bool, bool]] = {}
+        for kind, gaps in runs:
+            if kind not in verdicts:
+                names = self._kinds[kind]
+                within = [
+                    other for other in usual if self._kinds[other] < names and len(names - self._kinds[other]) > 2
+                ]
+                reopens = any((names - self._kinds[other]) & opening for other in within)
+                verdicts[kind] = reopens and kind not in in_one_graph, not in_one_graph.isdisjoint(within)
+            reopens, adds_to_graph = verdicts[kind]
+            if len(gaps) <= MOST_DRAFT_STEPS:
+                yield from (gap for gap in gaps if reopens or (adds_to_graph and graphs[gap] != graphs[gap + 1]))
 
     def _kind(self, gap: str) -> int:
         kind = self._kind_of_text.get(gap)
@@ -111,7 +141,7 @@ class Stretches:
         return frozenset()
 
     def _without_layer_kinds_in_graphs(self, positions: list[int], inserted: dict[int, Names]) -> list[int]:
-        """Work that recurs every few layers within one graph, and is not how the graph opens, is a layer's own."""
+        """Work that recurs within one graph, and is not how the graph opens, is a layer's own."""
         sequence, breaks = self._sequence, []
 
         def graph_around(gap: int) -> object:
@@ -120,7 +150,7 @@ class Stretches:
 
         for graph, group in groupby(inserted, key=graph_around):
             gaps = list(group)
-            if graph and len(gaps) > 1 and all(right - left > 1 for left, right in pairwise(gaps)):
+            if graph and len(gaps) > 1:
                 first = gaps[0]
                 while first and sequence.graph_at(positions[first - 1]) == graph:
                     first -= 1

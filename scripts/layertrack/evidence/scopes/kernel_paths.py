@@ -8,12 +8,13 @@ from collections.abc import Collection
 from layertrack.evidence.host import Host
 from layertrack.evidence.model import Findings, Layer, Pass
 from layertrack.evidence.scopes.numbered import layer_number
+from layertrack.evidence.scopes.run import END_NOT_SHOWN
 from layertrack.trace.index import Gpu, GpuEvent, RowId
 
 Run = dict[int, list[GpuEvent]]
 
 
-def passes_from_paths(gpu: Gpu, host: Host, taken: Collection[GpuEvent]) -> Findings:
+def passes_from_paths(gpu: Gpu, host: Host, taken: Collection[GpuEvent], depths: Collection[int]) -> Findings:
     findings = Findings()
     for stack, runs in _runs(gpu, host, taken).items():
         lowest, highest = min(map(min, runs)), max(map(max, runs))
@@ -22,10 +23,12 @@ def passes_from_paths(gpu: Gpu, host: Host, taken: Collection[GpuEvent]) -> Find
             evidence = f"the {stack}.N path on each kernel"
             phase = host.phase_of(layers[0].work[0].launch)
             found = Pass(gpu.pid, stack, "scopes", layers, len(layers), evidence, phase, recorded_first_layer=lowest)
-            if len(run) == highest - lowest + 1:
-                findings.passes.append(found)
-            else:
+            if len(run) < highest - lowest + 1:
                 findings.leave_out(found, f"only {len(run)} of layers {lowest} to {highest} are in the capture")
+            elif gpu.work[-1] in layers[-1].work and len(layers) not in depths and len(runs) == 1:
+                findings.leave_out(found, END_NOT_SHOWN)
+            else:
+                findings.passes.append(found)
     return findings
 
 
