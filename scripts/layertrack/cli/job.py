@@ -69,7 +69,7 @@ def open_trace(path: Path, progress: Progress, *, salvage: bool = False) -> Trac
 def require_worker_trace(index: TraceIndex, *, host_scopes_will_do: bool) -> None:
     if index.gpus:
         return
-    name, signs = index.path.name, " ".join(index.categories | index.process_names).lower()
+    name, signs = index.path.name, " ".join([*index.categories, *index.process_names.values()]).lower()
     for device, sign in (("Ascend NPU", r"ascend|\bcann\b|\bnpu\b"), ("MTIA", "mtia")):
         if re.search(sign, signs):
             raise LayerTrackError(

@@ -18,13 +18,15 @@ from layertrack.trace.index import Gpu, GpuEvent
 
 # An anchor may be one of the last kernels before its layer, such as the residual sum.
 _KERNELS_BEFORE_LAYER = 2
+# __nv_bfloat16, result_type: part of a kernel's signature, and no name for it
+_TYPE = re.compile(r"(?i)__\w+|b?float\w*|\w+_t(?:ype)?|unsigned|double|lambda|operator")
 
 
 @dataclass
 class Verdict:
     confirmed_by: list[str | None]  # for each claimed pass
     objection: str | None = None
-    right_offset: int | None = None
+    advice: str = ""
 
 
 def cross_check(claim: Claim, depth: int, matches: list[GpuEvent], proven: list[Pass], cadence: Cadence) -> Verdict:
@@ -44,18 +46,27 @@ def cross_check(claim: Claim, depth: int, matches: list[GpuEvent], proven: list[
         if objection and not verdict.objection:
             verdict.objection = f"in pass {number}, {objection}"
     if verdict.objection:
-        firsts = (at for at, match in enumerate(matches) if match in owners and owners[match][0].depth == depth)
-        verdict.right_offset = next(
-            (
-                at
-                for at in firsts
-                if owners[matches[at]][1] == 0
-                and len(anchors := matches[at : at + depth * claim.stride : claim.stride]) == depth
-                and not _against_proven(anchors, owners[matches[at]][0], owners, kernels)
-            ),
-            None,
-        )
+        offsets: dict[Pass, int] = {}
+        for at, match in enumerate(matches):
+            home, layer_id = owners.get(match, (None, -1))
+            if home and layer_id == 0 and home not in offsets and home.depth == depth:
+                anchors = matches[at : at + depth * claim.stride : claim.stride]
+                if len(anchors) == depth and not _against_proven(anchors, home, owners, kernels):
+                    offsets[home] = at
+        verdict.advice = _advice(claim, depth, list(offsets.values()), sum(match not in owners for match in matches))
     return verdict
+
+
+def _advice(claim: Claim, depth: int, offsets: list[int], matches_outside: int) -> str:
+    if not offsets:
+        return "No offset fits a whole pass. Run --check without the anchor flags to see what the trace holds."
+    advice = [f"The first whole pass starts at --anchor-offset {offsets[0]}; {len(offsets)} pass(es) are whole."]
+    extras = {later - earlier - depth * claim.stride for earlier, later in pairwise(offsets)}
+    if any(extras):
+        advice.append(f"{matches_outside} matches lie outside the stack, as a draft model's do.")
+        if len(extras) == 1 and min(extras) > 0:
+            advice.append(f"Several passes need --extra-anchors-per-pass {min(extras)}.")
+    return " ".join([*advice, "Without the anchor flags, every whole pass is labelled."])
 
 
 def _against_proven(
@@ -113,8 +124,8 @@ def suggest_anchors(gpu: Gpu, first: Pass) -> Iterator[dict[str, object]]:
     """Kernels that run once in each layer of a whole pass, with the offset of that pass."""
     names = Counter(event.name for event in gpu.work if event.category == "kernel")
     for name in once_in_each_layer(first):
-        words = (match[0] for match in re.finditer(r"[A-Za-z_]\w{5,}", name))
-        word = min((word for word in words if sum(word in other for other in names) == 1), key=len, default=None)
+        words = (match[0] for match in re.finditer(r"[A-Za-z_]\w{5,}", name) if not _TYPE.fullmatch(match[0]))
+        word = next((word for word in words if sum(word in other for other in names) == 1), None)
         if word and len(word) <= 60:
             anchor = next(event for event in first.layers[0].work if event.name == name)
             offset = sum(event.name == name and event.start_ns < anchor.start_ns for event in gpu.work)

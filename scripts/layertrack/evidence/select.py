@@ -195,12 +195,7 @@ class _Decider:
         proven += [pass_of(run, Depth(run.depth, "its own count")) for run in whole]
         verdict = cross_check(claim, depth, matches, [found for found in proven if found.pid == gpu.pid], cadence)
         if verdict.objection and not claim.trusted:
-            advice = "No offset fits a whole pass. Run --check without the anchor flags to see what the trace holds."
-            if verdict.right_offset == claim.offset:
-                advice = "The offset fits the first pass; check --passes and --extra-anchors-per-pass."
-            elif verdict.right_offset is not None:
-                advice = f"The first whole pass starts at --anchor-offset {verdict.right_offset}."
-            raise Refusal(f"the trace contradicts the anchor: {verdict.objection}. {advice}")
+            raise Refusal(f"the trace contradicts the anchor: {verdict.objection}. {verdict.advice}")
         for found, method in zip(passes, verdict.confirmed_by, strict=True):
             found.verification = "unverified" if verdict.objection else "verified" if method else "asserted"
             found.evidence += f"; confirmed by {method}" if found.verification == "verified" else ""

@@ -8,6 +8,7 @@ from itertools import islice
 
 from layertrack.evidence.cross_check import suggest_anchors
 from layertrack.evidence.host import step_phase
+from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.evidence.select import Decision
 from layertrack.report.document import Report
 from layertrack.trace.index import MODULE_PREFIX, Gpu, TraceIndex
@@ -22,7 +23,7 @@ def contents(index: TraceIndex, gpus: list[Gpu], decision: Decision) -> Report:
         if name.startswith(MODULE_PREFIX):
             modules[re.sub(r"_\d+$", "", name.removeprefix(MODULE_PREFIX))[:60]] += count
         elif phase := step_phase(name):
-            steps[phase] += count
+            steps["no phase" if phase == UNKNOWN_PHASE else phase[:40]] += count
         else:
             annotations[re.sub(r"\d+", "N", name)[:60]] += count
     work = [event for gpu in gpus for event in gpu.work]

@@ -104,11 +104,9 @@ def _group_lines(group: Report, *, several_gpus: bool) -> Iterator[str]:
     over = f"median of {group['passes']} passes" if group["passes"] > 1 else "1 pass"
     yield f"Layer times ({f'{title}; ' if title else ''}{over}). {group['figures']}"
     for kind in group["kinds"][:4]:
+        kernels = f", {kind['kernels']} kernels" if kind["kernels"] else ""
         own = f", with {kind['own_kernels'][0][:48]}" if kind["own_kernels"] else ""
-        yield (
-            f"  Kind {kind['kind']} ({ranges(kind['layer_ids'])}): {duration(kind['median_wall_us'])}, "
-            f"{kind['kernels']} kernels{own}"
-        )
+        yield f"  Kind {kind['kind']} ({ranges(kind['layer_ids'])}): {duration(kind['median_wall_us'])}{kernels}{own}"
     yield from (f"  {line}" for line in _more(len(group["kinds"]) - 4, "kinds"))
     walls_us = {layer["layer_id"]: layer["median_wall_us"] for layer in group["layers"]}
     slowest = ", ".join(f"L{layer_id} {duration(walls_us[layer_id])}" for layer_id in group["slowest"])

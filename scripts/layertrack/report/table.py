@@ -12,7 +12,7 @@ from layertrack.view.guides import Guide
 
 OUTLIER_RATIO = 1.15
 _IDLE = "GPU idle time"
-_SAME_KIND_SHARE = 0.9
+_LIGHT_SHARE = 0.025
 
 
 @dataclass(slots=True, eq=False)
@@ -56,7 +56,8 @@ def layer_groups(measured: list[Measured]) -> list[dict[str, Any]]:
     for row in measured:
         found = row.guide.source
         groups[found.pid, found.stack, found.direction, found.phase, found.method].append(row)
-    return [_group(rows) for rows in sorted(groups.values(), key=lambda rows: -sum(row.wall_ns for row in rows))]
+    ordered = sorted(groups, key=lambda key: (key[2] != "forward", -sum(row.wall_ns for row in groups[key])))
+    return [_group(groups[key]) for key in ordered]
 
 
 def _group(rows: list[Measured]) -> dict[str, Any]:
@@ -65,7 +66,7 @@ def _group(rows: list[Measured]) -> dict[str, Any]:
     for row in sorted(rows, key=lambda row: row.guide.layer.layer_id):
         by_layer[row.guide.layer.layer_id].append(row)
     make_ups = {layer_id: _usual_make_up(own) for layer_id, own in by_layer.items()}
-    kinds = _kinds(make_ups)
+    kinds = _kinds(make_ups, {layer_id: own[len(own) // 2].kernel_ns for layer_id, own in by_layer.items()})
     for kind, layer_ids in kinds.items():
         for row in (row for layer_id in layer_ids for row in by_layer[layer_id]):
             row.kind = kind
@@ -109,7 +110,7 @@ def _usual_make_up(rows: list[Measured]) -> Counter[str]:
     return Counter(dict(Counter(frozenset(row.kernel_counts.items()) for row in rows).most_common(1)[0][0]))
 
 
-def _kinds(make_ups: dict[int, Counter[str]]) -> dict[str, list[int]]:
+def _kinds(make_ups: dict[int, Counter[str]], times_ns: dict[int, dict[str, int]]) -> dict[str, list[int]]:
     """Layers with the same kernels are a kind. One that differs alone, as the first and last do, joins its nearest."""
     same = defaultdict(list)
     for layer_id, make_up in make_ups.items():
@@ -118,14 +119,19 @@ def _kinds(make_ups: dict[int, Counter[str]]) -> dict[str, list[int]]:
     for layer_ids in sorted(same.values(), key=len, reverse=True):
         own = make_ups[layer_ids[0]]
         share, nearest = max(((_shared(own, make_ups[kind[0]]), kind) for kind in kinds), default=(0.0, []))
-        differs_alone = len(layer_ids) == 1 and len(nearest) > 1 and share >= 0.7
-        # A kernel that only one side has is a variant of the same kind; one in place of another is a new kind.
-        only_adds = share >= _SAME_KIND_SHARE and not (own - make_ups[nearest[0]] and make_ups[nearest[0]] - own)
-        if differs_alone or only_adds:
+        differs_alone = len(layer_ids) == 1 and share >= (0.7 if len(nearest) > 1 else 0.85)
+        # A compiler gives small kernels new names from layer to layer; only a heavy difference makes a kind.
+        pair = [times_ns[layer_ids[0]], times_ns[nearest[0]]] if share >= 0.75 else []
+        if differs_alone or (pair and max(_own_share(*pair), _own_share(*pair[::-1])) < _LIGHT_SHARE):
             nearest += layer_ids
         else:
             kinds.append(list(layer_ids))
     return {_letter(at): sorted(kind) for at, kind in enumerate(sorted(kinds, key=min))}
+
+
+def _own_share(times_ns: dict[str, int], other: dict[str, int]) -> float:
+    compute_ns = {name: time_ns for name, time_ns in times_ns.items() if not is_communication(name)}
+    return sum(time_ns for name, time_ns in compute_ns.items() if name not in other) / (sum(compute_ns.values()) or 1)
 
 
 def _shared(first: Counter[str], second: Counter[str]) -> float:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from operator import attrgetter
 
+from layertrack.trace.flows import bind_flows
 from layertrack.trace.index import Flow, Gpu, GpuEvent, Launch, Row, RowId, TraceIndex
 
 HOUR_NS = 3600 * 10**9
@@ -33,9 +34,11 @@ def assemble_gpus(
         if work:
             device = devices.get(pid, pid)
             gpus[pid] = Gpu(pid, device, _device_name(index, device), *_split_off_implausible(work), others)
-    for (pid, tid), row_flows in flows.items():
-        if pid in gpus:
-            gpus[pid].flows[tid] = row_flows
+            rows = defaultdict(list)
+            for event in events:
+                rows[pid, event.stream].append(event)
+            for row in rows.keys() & flows.keys():
+                gpus[pid].flows += bind_flows(rows[row], flows[row])
     return sorted(gpus.values(), key=lambda gpu: (isinstance(gpu.pid, str), gpu.pid))
 
 

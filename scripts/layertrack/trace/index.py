@@ -45,6 +45,7 @@ class GpuEvent:
     end_error_ns: int
     module_path: str | None = None
     launch: Launch | None = None
+    has_flow_at_end: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -87,7 +88,7 @@ class Gpu:
     work: list[GpuEvent] = field(default_factory=list)  # kernels and copies, by start time
     implausible: list[GpuEvent] = field(default_factory=list)  # work at time zero, or of absurd length
     others: list[GpuEvent] = field(default_factory=list)
-    flows: dict[RowId, list[Flow]] = field(default_factory=dict)
+    flows: list[tuple[Flow, GpuEvent]] = field(default_factory=list)  # each with the slice that it binds to
     host_pid: RowId | None = None
 
     def stream_count(self) -> int:
@@ -110,7 +111,7 @@ class TraceIndex:
     rows: set[Row] = field(default_factory=set)
     row_names: dict[Row, str] = field(default_factory=dict)
     sort_indexes: dict[Row, int] = field(default_factory=dict)
-    process_names: set[str] = field(default_factory=set)
+    process_names: dict[RowId, str] = field(default_factory=dict)
     categories: set[str] = field(default_factory=set)
     unreadable_events: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)

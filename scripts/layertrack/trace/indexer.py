@@ -26,6 +26,7 @@ from layertrack.trace.index import (
     TraceIndex,
 )
 from layertrack.trace.scanner import Scanner
+from layertrack.trace.skip import Skipper
 from layertrack.trace.source import ShareDone, hashed, plain_chunks, read_ahead
 from layertrack.trace.times import drawn_ns, to_ns
 
@@ -48,6 +49,7 @@ ODD_EVENT = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
 _BACKWARD_OP = "autograd::engine::evaluate_function"
 # torch/autograd/profiler.py(405): _start_trace
 _PROFILER_SWITCH = re.compile(r"profiler\.py\(\d+\): (_start|stop)_trace$")
+_PROFILER_SUFFIX = "_trace"
 # model.layers.3, recorded as a plain operator by _RecordFunctionFast and by older releases
 _NUMBERED_OP = re.compile(r"(?i)(?:layers?|blocks?|\bh)[._ ]\d")
 # layers.0.attention.wq
@@ -59,7 +61,7 @@ def read_index(path: Path, *, salvage: bool = False, on_progress: ShareDone | No
     file_digest, plain_digest = hashlib.sha256(), hashlib.sha256()
     plain = hashed(plain_chunks(path, file_digest=file_digest, on_progress=on_progress), plain_digest)
     with closing(read_ahead(plain)) as chunks:
-        scanner = Scanner(chunks)
+        scanner = Scanner(chunks, Skipper(PYTHON_FRAME, MODULE_PREFIX, _PROFILER_SUFFIX))
         builder = _Builder(TraceIndex(path, scanner.layout))
         try:
             builder.read(scanner)
@@ -78,7 +80,8 @@ def read_index(path: Path, *, salvage: bool = False, on_progress: ShareDone | No
 
 
 def row_of(event: Event) -> Row:
-    return _row_id(event["pid"]), _row_id(event.get("tid", 0))
+    pid, tid = event["pid"], event.get("tid", 0)
+    return (pid, tid) if type(pid) is int and type(tid) is int else (_row_id(pid), _row_id(tid))
 
 
 def _row_id(value: object) -> RowId:
@@ -167,7 +170,7 @@ class _Builder:
         name = event["name"]
         if name.startswith(MODULE_PREFIX):
             self._annotation(event, start, end)
-        elif name.endswith("_trace") and (switch := _PROFILER_SWITCH.search(name)):
+        elif name.endswith(_PROFILER_SUFFIX) and (switch := _PROFILER_SWITCH.search(name)):
             time_ns = to_ns(event["ts"]) + (to_ns(event["dur"]) if switch[1] == "_start" else 0)
             self.index.profiler_switches_ns.setdefault(row_of(event)[0], []).append(time_ns)
 
@@ -272,7 +275,8 @@ class _Builder:
         elif name == "thread_sort_index":
             self.index.sort_indexes[row_of(event)] = int(args["sort_index"])
         elif name in ("process_name", "process_labels"):
-            self.index.process_names.update(map(str, args.values()))
+            pid, names = row_of(event)[0], self.index.process_names
+            names[pid] = " ".join([names.get(pid, ""), *map(str, args.values())])
 
 
 def _correlation(args: Event) -> object:

@@ -46,6 +46,9 @@ class Edits:
         times = f'"ts":{microsecond_text(start_ns)},"dur":{microsecond_text(end_ns - start_ns)}'
         self.added.append(f'{{"ph":"X",{times},{_json(fields)[1:]}')
 
+    def name_process(self, pid: RowId, name: str) -> None:
+        self.added.append(_json({"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": name}}))
+
     def add_row(self, pid: RowId, tid: int, name: str, sort_index: int) -> None:
         for key, args in (("thread_name", {"name": name}), ("thread_sort_index", {"sort_index": sort_index})):
             self.added.append(_json({"ph": "M", "name": key, "pid": pid, "tid": tid, "args": args}))

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from layertrack.errors import DamagedTrace, NotAWorkerTrace
 from layertrack.trace.mend import MAX_NESTING, Repair, TooDeep, Unmendable, mend_value, mended, skip_space
 from layertrack.trace.patch import Patch
+from layertrack.trace.skip import Skipper
 from layertrack.trace.sniff import WANTED, require_json
 
 MAX_VALUE_BYTES = 16 << 20
@@ -54,7 +55,8 @@ class Layout:
 
 
 class Scanner:
-    def __init__(self, chunks: Iterable[bytes]) -> None:
+    def __init__(self, chunks: Iterable[bytes], skipper: Skipper | None = None) -> None:
+        self._skipper = skipper
         self.layout = Layout()
         self._windows = (chunk[at : at + WINDOW_BYTES] for chunk in chunks for at in range(0, len(chunk), WINDOW_BYTES))
         self._text = ""
@@ -143,7 +145,7 @@ class Scanner:
 
     def _sound_events(self) -> Iterator[Located]:
         """The fast path: plain ASCII events that need no repair, each followed by another."""
-        next_event = _NEXT_EVENT.match
+        next_event, skipper, layout = _NEXT_EVENT.match, self._skipper, self.layout
         while self._text.startswith("{", self._at):
             self._fill(2 * _LOOKAHEAD_BYTES)
             text, at, base = self._text, self._at, self._base + self._shift
@@ -156,8 +158,10 @@ class Scanner:
                     if end - at > 2 * MAX_NESTING and _too_deep(text, at, end):
                         return
                     yield event, base + at, base + end
-                    self.layout.events_end = base + end
-                    at = separator.end()
+                    layout.events_end, start, at = base + end, at, separator.end()
+                    if skipper and event.get("cat") == skipper.category:
+                        at = skipper.skip(event, text, start, at)
+                        layout.events_end = base + text.rindex("}", 0, at) + 1
                     if at > refill_at:
                         break
             except (ValueError, StopIteration, RecursionError):

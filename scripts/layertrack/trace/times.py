@@ -30,7 +30,10 @@ def drawn_ns(microseconds: int | bytes | str) -> int:
     """The value that Perfetto imports: it goes through a double unless the number is whole."""
     if type(microseconds) is int:
         return microseconds * 1000
-    scaled = float(microseconds) * 1000
+    double = float(microseconds)
+    if double.is_integer():
+        return int(double) * 1000
+    scaled = double * 1000
     return int(scaled if scaled >= 2.0**52 else scaled + 0.5)
 
 

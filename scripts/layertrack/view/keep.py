@@ -11,7 +11,6 @@ from layertrack.trace.crop import Keep
 from layertrack.trace.index import RowId, TraceIndex
 from layertrack.trace.indexer import PYTHON_FRAME, Event, row_of
 from layertrack.trace.times import to_ns
-from layertrack.view.flows import flows_with_slices
 
 
 class _Windows:
@@ -54,7 +53,7 @@ def _in_passes(index: TraceIndex, passes: list[Pass]) -> Keep:
             if kept and event.launch:
                 calls.append(event.launch)
         verdicts.update((event.offset, True) for found in passes if found.pid == gpu.pid for event in found.work())
-        verdicts.update((flow.offset, verdicts[event.offset]) for flow, event in flows_with_slices(gpu))
+        verdicts.update((flow.offset, verdicts[event.offset]) for flow, event in gpu.flows)
         for call in calls:
             spans[call.thread[0]].append((call.start_ns, call.end_ns))
     for found in passes:

@@ -27,7 +27,8 @@ def clash(earlier: GpuEvent, later: GpuEvent) -> bool:
     drawn_start_ns = later.start_ns + later.start_error_ns
     return (
         later.start_ns < earlier.end_ns
-        or drawn_start_ns < earlier.end_ns + earlier.end_error_ns
+        # A flow at a kernel's very end would bind to a kernel that starts just then on the same lane.
+        or drawn_start_ns < earlier.end_ns + earlier.end_error_ns + earlier.has_flow_at_end
         or drawn_start_ns <= earlier.start_ns + earlier.start_error_ns
     )
 

@@ -10,7 +10,6 @@ from layertrack.evidence.model import EXACT_METHODS
 from layertrack.trace.index import Gpu, GpuEvent, Row, RowId, TraceIndex
 from layertrack.trace.indexer import GUIDE_CATEGORY
 from layertrack.trace.rewrite import Edits
-from layertrack.view.flows import flows_with_slices
 from layertrack.view.guides import ROW_PREFIX, GuideRow
 from layertrack.view.lanes import nesting_rows
 
@@ -31,6 +30,8 @@ def edits_for(index: TraceIndex, rows: list[GuideRow], lanes: Lanes, *, stripe: 
             taken[pid].add(int(tid))
     for gpu in index.gpus:
         own = [row for row in rows if row.pid == gpu.pid]
+        if (own or gpu.pid in lanes) and gpu.pid not in index.process_names and isinstance(gpu.pid, int):
+            edits.name_process(gpu.pid, "GPU")  # Perfetto adds the pid
         if gpu.pid in lanes:
             _compact(edits, index, gpu, own, lanes[gpu.pid], taken[gpu.pid], stripe)
         elif own:
@@ -83,7 +84,7 @@ def _compact(
         for event in events:
             tid_of[event] = tid
             edits.move(event.offset, event.size, tid, gpu.pid, event.stream, layer_of.get(event))
-    for flow, event in flows_with_slices(gpu):
+    for flow, event in gpu.flows:
         if event in tid_of:
             edits.move(flow.offset, flow.size, tid_of[event], gpu.pid, event.stream)
 

@@ -146,7 +146,9 @@ class Bounds:
         if any(_BACKWARD_KERNEL.search(self._sequence.names[code]) for code in shape.kinds[0].counts):
             return True
         launch = self._sequence.kernels[first].launch
-        return bool(launch and launch.thread in self._autograd_threads)
+        if not launch:  # in a training run, work launched before the capture opened may be either
+            return any(thread.backward_ops for thread in self._index.threads.values())
+        return launch.thread in self._autograd_threads
 
     @cached_property
     def _autograd_threads(self) -> set[Row]:

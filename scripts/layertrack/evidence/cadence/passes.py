@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from operator import attrgetter
 
-from layertrack.evidence.cadence.runs import Cadence, Run
+from layertrack.evidence.cadence.runs import BACKWARD, Cadence, Run
 from layertrack.evidence.cadence.sequence import Sequence
+from layertrack.evidence.cadence.stretches import FEWEST_LAYERS
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.model import Findings, Layer, LeftOut, Pass
 from layertrack.trace.index import GpuEvent
@@ -54,11 +55,27 @@ def cadence_passes(cadence: Cadence, known: Collection[KnownDepth], taken: Colle
             rest.append((run, depth))
     for run, depth in rest:
         depth = depth or next((own for other, own in labelled.values() if run.is_like(other)), None)
-        if depth or (run.fault and run.depth >= _FEWEST_TO_MENTION):
+        if depth or (run.fault not in (None, BACKWARD) and run.depth >= _FEWEST_TO_MENTION):
             reason = f"a run of {run.depth} layers: {run.fault or f'the depth is {depth and depth.layers}'}"
             start_ns = sequence.kernels[run.edges[0]].start_ns
             findings.left_out.append(LeftOut(sequence.gpu.pid, depth.stack if depth else "layers", start_ns, reason))
+    if strays := _stray_layers(cadence, [run for run, _ in labelled.values()]):
+        findings.notes.append(
+            f"The layers' kernels also run in {strays} short pass(es) between the labelled ones, as a draft model's "
+            "do in speculative decoding. Those carry no guides."
+        )
     return findings
+
+
+def _stray_layers(cadence: Cadence, runs: list[Run]) -> int:
+    """Stretches too short to be a run. Most landmarks must agree, since a head may use one of them."""
+    last = len(cadence.sequence.text)
+    counts = [
+        sum(len(s.positions) < FEWEST_LAYERS and s.start > 0 and s.end < last for s in cadence.stretches.of(code))
+        for run in runs[-1:]
+        for code in run.landmark_codes()
+    ]
+    return sorted(counts)[(len(counts) - 1) // 2] if counts else 0
 
 
 def pass_of(run: Run, depth: Depth) -> Pass:

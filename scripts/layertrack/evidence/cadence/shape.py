@@ -142,13 +142,13 @@ class Shapes:
 
     def _calls_a_model_each_time(self, stretch: Stretch) -> bool:
         """One outermost module, called again and again, makes passes and not layers."""
-        calls = [self._sequence.model_call_at(position) for position in stretch.positions[1:3]]
-        return (
-            calls[0] is not None
-            and calls[1] is not None
-            and calls[0] is not calls[1]
-            and calls[0].name == calls[1].name
+        if len(stretch.positions) > MOST_DRAFT_STEPS:
+            return False
+        first, second = (
+            Counter(map(self._sequence.model_call_at, range(*gap))) for gap in pairwise(stretch.positions[:3])
         )
+        (call, kernels), (next_call, _) = first.most_common(1)[0], second.most_common(1)[0]
+        return bool(call and next_call and call is not next_call and call.name == next_call.name and kernels > 3)
 
     def _stretch_of(self, companion: str, beside: int) -> Stretch:
         return self._stretches.containing(self._sequence.text.index(companion, beside))
@@ -162,7 +162,7 @@ class Shapes:
 
     def _companions_go_further(self, stretch: Stretch, shape: Shape) -> bool:
         """As attention does when the stretch is that of an MoE router, and dense layers come first."""
-        usual, inner = shape.kinds[0], stretch.positions
+        usual, inner, votes = shape.kinds[0], stretch.positions, 0
         for code in shape.companions:
             other = self._stretch_of(code, stretch.positions[0])
             first, end = (bisect_left(other.positions, edge) for edge in (stretch.start, stretch.end))
@@ -174,9 +174,9 @@ class Shapes:
             if extra < 1:
                 continue
             longer = self.of(other)
-            if (extra > 2 and longer.in_step) or (longer.repeats_like_layers and longer.has_whole_ends):
-                return True
-        return False
+            votes += (extra > 2 and bool(longer.in_step)) or (longer.repeats_like_layers and longer.has_whole_ends)
+        # One GEMM kernel alone may just be in use elsewhere too.
+        return votes > (len(shape.companions) > 2 and len(inner) > FEW_LAYERS)
 
     def _holds_layer_work(self, start: int, end: int, usual: Piece) -> bool:
         typical_ns = median(map(usual.time_ns, usual.counts))

@@ -82,9 +82,12 @@ class Stretches:
             nearby = kinds[max(at - _NEARBY_GAPS, 0) : at + _NEARBY_GAPS + 1]
             if nearby.count(kind) < _RARE_SHARE * len(nearby):
                 recurs = kinds[max(at - _LONGEST_KIND_CYCLE, 0) : at + _LONGEST_KIND_CYCLE + 1].count(kind) > 1
-                key = (kind, recurs, *sorted(nearby))
+                sides = kinds[max(at - 1, 0)], kinds[min(at + 1, len(kinds) - 1)]
+                key = (kind, recurs, *sides, *sorted(nearby))
                 if key not in self._verdicts:
-                    self._verdicts[key] = self._inserted_names(kind, nearby, recurs)
+                    self._verdicts[key] = self._inserted_names(kind, nearby, recurs) or self._between_stacks(
+                        kind, *sides
+                    )
                 if self._verdicts[key]:
                     inserted[at] = self._verdicts[key]
         breaks = self._without_layer_kinds_in_graphs(positions, inserted)
@@ -139,6 +142,12 @@ class Stretches:
             if added >= max(2, 4 * replaced) or (added >= replaced + 3 and not recurs):
                 return rare - other
         return frozenset()
+
+    def _between_stacks(self, kind: int, left: int, right: int) -> Names:
+        """Where one tower gives way to another, the gap has all that they share and kernels that neither has."""
+        names, before, after = self._kinds[kind], self._kinds[left], self._kinds[right]
+        added = names - before - after
+        return added if len(added) > 2 and before != after and before & after <= names else frozenset()
 
     def _without_layer_kinds_in_graphs(self, positions: list[int], inserted: dict[int, Names]) -> list[int]:
         """Work that recurs within one graph, and is not how the graph opens, is a layer's own."""
