@@ -45,6 +45,8 @@ def test_shows_the_evidence_and_the_findings():
     for expected in (
         "evidence name",
         "why name",
+        "L0 to L7, 3 passes, by scopes",
+        "landmark name",
         "These figures are exact.",
         "L1 takes 3.00\N{MULTIPLICATION SIGN} the median of kind A (+200 µs)",
         "cause name",

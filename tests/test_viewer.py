@@ -125,6 +125,8 @@ def test_a_click_before_the_trace_has_arrived_is_not_lost(opened, labelled):
     with opened(labelled, prepare=lambda page: page.route("**/trace", lambda route: held.append(route))) as page:
         page.get_by_text("Reading the trace").wait_for()
         page.click(".heat [data-pass='1'] [data-layer='4']")
+        while not held:
+            page.wait_for_timeout(20)
         held[0].continue_()
         perfetto = PerfettoFrame(page)
         guide = guides_in(labelled)[1, 4]
@@ -168,7 +170,9 @@ def with_report(folder, report):
 
 
 def test_the_summary_works_without_perfetto_and_names_stay_text(opened, ui_url, tmp_path):
-    with opened(with_report(tmp_path, made_up_report(stacks=2, text=MARKUP)), ui_is_reachable=False) as page:
+    report = made_up_report(stacks=2, text=MARKUP)
+    report["labelled_passes"][-2]["method"] = "anchor"
+    with opened(with_report(tmp_path, report), ui_is_reachable=False) as page:
         assert f"{ui_url} cannot be reached" in page.wait_for_selector("#problem").inner_text()
         assert page.locator("#summary").bounding_box()["width"] == page.viewport_size["width"]
         page.click("[data-group='1'] .bars [data-layer='1']")
@@ -177,6 +181,8 @@ def test_the_summary_works_without_perfetto_and_names_stay_text(opened, ui_url, 
         assert page.locator("#stack option:checked").inner_text() == f"stack1 {MARKUP}"
         assert MARKUP in page.locator("#pass option:checked").inner_text()
         assert page.locator("img").count() == 0
+        page.click("#next-pass")
+        assert "anchor interval 300 µs" in page.inner_text("#selection")
 
 
 def test_a_site_that_is_not_perfetto_gets_no_trace(opened, tmp_path):

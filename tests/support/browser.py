@@ -112,14 +112,13 @@ class PerfettoFrame:
 
     def __init__(self, page):
         self.frame = page.wait_for_selector("iframe").content_frame()
+        # Loading includes the startup commands. Perfetto's own waitForPerfettoIdle() can hang when it is idle already.
         self.frame.wait_for_function("() => window.app?.trace && !app.isLoadingTrace", polling=100)
-        self.settle()
-
-    def settle(self):
-        self.frame.evaluate("() => waitForPerfettoIdle()")
 
     def pinned_rows(self):
-        return self.frame.evaluate("() => app.trace.workspace.pinnedTracks.map((row) => row.name)")
+        """Only those that draw: Perfetto also pins each thread's unseen group, which has the same name."""
+        return self.frame.evaluate("""() => app.trace.workspace.pinnedTracks
+            .filter((row) => app.trace.tracks.getTrack(row.uri)).map((row) => row.name)""")
 
     def open_rows(self):
         """The names of the rows that no collapsed group hides, from the top."""

@@ -42,7 +42,8 @@ def made_up_report(depth=8, passes=3, stacks=1, text="name"):
         stack = {"pid": 0, "stack": f"stack{number} {text}", "direction": "forward"}
         group = {**stack, "phase": f"phase {text}", "method": "scopes"}
         report["stacks"].append(
-            {**stack, "row_name": "Layer guide", "depth": depth, "first_layer": 0, "passes": passes}
+            {**stack, "row_name": "Layer guide", "depth": depth, "first_layer": 0, "last_layer": depth - 1}
+            | {"passes": passes, "landmarks": [f"landmark {text}"]}
             | {"methods": ["scopes"], "evidence": [f"why {text}"], "verification": "verified", "time_base": "gpu"}
         )
         report["layer_groups"].append({**group, **_figures(depth, passes, text)})

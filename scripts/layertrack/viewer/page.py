@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from layertrack.report.page_parts.markup import Html, document, hint, kernel_name, printable, tag
-from layertrack.report.page_parts.passes import Pass, Record, passes_of, stack_key, stack_title
+from layertrack.report.page_parts.passes import Pass, Record, passes_of, phase_of, stack_key, stack_title
 from layertrack.report.page_parts.summary import render_summary, summary_style
 from layertrack.viewer.perfetto import frame_url, origin_of
 
@@ -109,7 +109,8 @@ def _navigation(report: Record | None, passes: list[Pass]) -> Record:
             "stack": stacks[stack_key(one.record)],
             "group": one.group,
             "index": int(one.record["pass_index"]),
-            "phase": printable(one.record["phase"] or ""),
+            "phase": printable(phase_of(one.record)),
+            "byAnchor": one.record["method"] == "anchor",
             "spanNs": _span_ns(one.record),
             "layers": [layer_row(layer) for layer in sorted(one.layers, key=lambda layer: int(layer["start_ns"]))],
         }

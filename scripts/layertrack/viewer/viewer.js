@@ -148,7 +148,7 @@ function chooseFromSummary({ target }) {
   });
   if (layerId === null && !target.closest(".heat [data-pass]")) return;
   // A bar or a table row stands for its layer in every pass of its group.
-  const pass = position === null ? [chosen.pass, ...data.passes].find((one) => one.group === group) : data.passes[position];
+  const pass = data.passes[position] ?? [chosen.pass, ...data.passes].find((one) => one.group === group);
   if (pass) choose(pass, placeOfLayer(pass, layerId));
 }
 
@@ -186,13 +186,14 @@ function showFigures(pass, layer) {
   if (!layer) {
     const figures = `${duration(wallUsOf(pass))}, ${pass.layers.length} layers`;
     byId("selection-figures").replaceChildren(element("b", `Pass ${pass.index}`), figures);
-    byId("selection-kernels").replaceChildren(element("li", "Click a bar, a cell or a layer's name to zoom to it.", "hint"));
+    const hint = element("li", "Click a bar, a cell or a layer's name to choose that layer.", "hint");
+    byId("selection-kernels").replaceChildren(hint);
     return;
   }
   const figures = [
     `kind ${layer.kind}`,
-    `wall ${duration(layer.wallUs)}`,
-    `${layer.kernels} kernels ${duration(layer.kernelUs)}`,
+    `${pass.byAnchor ? "anchor interval" : "wall"} ${duration(layer.wallUs)}`,
+    `kernels ${duration(layer.kernelUs)} (${layer.kernels})`,
     `idle ${duration(layer.idleUs)}`,
     `communication ${duration(layer.communicationUs)}`,
   ];
@@ -201,7 +202,7 @@ function showFigures(pass, layer) {
     ...layer.top.map(([name, us, count]) => {
       const item = element("li", "");
       item.title = data.kernelNames[name];
-      item.append(element("span", `${duration(us)} in ${count}`), element("code", data.kernelNames[name], "kernel"));
+      item.append(element("span", `${duration(us)} (${count})`), element("code", data.kernelNames[name], "kernel"));
       return item;
     }),
   );

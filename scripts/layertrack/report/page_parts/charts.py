@@ -106,10 +106,10 @@ def _bar_chart(group: Record, layers: list[Record], colours: dict[str, str]) -> 
     scale = (tag("span", duration(top_us * share)) for share in (1, 0.5, 0))
     caption = "Wall time."
     if group["passes"] > 1:
-        caption = f"Median wall time of {group['passes']:,} passes; the line spans the fastest to the slowest"
+        caption = f"Median wall time of {group['passes']:,} passes, with its range"
         caption += ", cut at the top." if longest_us > top_us else "."
-    if any(layer["median_idle_us"] for layer in layers):
-        caption += " The pale part is GPU idle time."
+    if any(layer["median_idle_us"] > top_us / 100 for layer in layers):
+        caption += " The faint part is GPU idle time."
     return tag(
         "figure",
         tag("div", tag("div", scale, class_="scale"), tag("div", bars, class_="bars"), class_="plot"),
@@ -154,13 +154,15 @@ def layer_ranges(layer_ids: list[int]) -> str:
 
 
 def _kinds(group: Record, colours: dict[str, str]) -> Html:
+    kernels_per_kind = 2 if len(group["kinds"]) <= 3 else 1
     items = [
         tag(
             "li",
             tag("b", tag("i", class_="swatch " + colours[kind["kind"]]), f"Kind {kind['kind']}"),
-            f" {duration(kind['median_wall_us'])}, {count(kind['kernels'], 'kernel')} ",
-            tag("span", f"{count(len(kind['layer_ids']), 'layer')}: {layer_ranges(kind['layer_ids'])}", class_="hint"),
-            (kernel(name) for name in kind["own_kernels"][:2]),
+            f" {duration(kind['median_wall_us'])}",
+            f", {count(kind['kernels'], 'kernel')}: " if kind["kernels"] else ": ",
+            tag("span", layer_ranges(kind["layer_ids"]), class_="hint"),
+            (kernel(name) for name in kind["own_kernels"][:kernels_per_kind]),
         )
         for kind in group["kinds"][:_MAX_KINDS]
     ]

@@ -6,6 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from layertrack.evidence.model import UNKNOWN_PHASE
+
 Record = dict[str, Any]
 
 
@@ -53,6 +55,11 @@ def stack_title(record: Record, report: Record) -> str:
         gpu = next((gpu for gpu in report["gpus"] if gpu["pid"] == record["pid"]), None)
         parts.append(gpu_title(gpu) if gpu else f"process {record['pid']}")
     return " · ".join(parts)
+
+
+def phase_of(record: Record) -> str:
+    """Empty where the trace does not name the phase."""
+    return "" if record["phase"] in (None, UNKNOWN_PHASE) else str(record["phase"])
 
 
 def gpu_title(gpu: Record) -> str:

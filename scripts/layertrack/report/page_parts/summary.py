@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from layertrack.report.page_parts.charts import render_group
-from layertrack.report.page_parts.markup import Child, Html, count, hint, omitted, section_heading, tag
-from layertrack.report.page_parts.passes import Pass, Record, gpu_title, passes_of, stack_title
+from layertrack.report.page_parts.markup import Child, Html, count, hint, kernel_name, omitted, section_heading, tag
+from layertrack.report.page_parts.passes import Pass, Record, gpu_title, passes_of, phase_of, stack_title
 from layertrack.report.page_parts.timeline import render_timeline
 
 _MAX_GROUPS = 8
@@ -64,14 +64,14 @@ def _header(report: Record) -> Html:
         "header",
         tag("h1", report["source_file"]),
         tag("p", badges, class_="badges"),
-        tag("p", report["evidence"]) if report["evidence"] else None,
+        tag("p", tag("b", "Evidence: "), report["evidence"]) if report["evidence"] else None,
         None if report["layers"] else hint("This report has no layer figures. add_layer_track.py measures them."),
     )
 
 
 def _group(report: Record, place: int, passes: list[Pass]) -> Html:
     group = report["layer_groups"][place]
-    facts = [count(len(group["layers"]), "layer"), count(group["passes"], "pass"), group["phase"], group["method"]]
+    facts = [count(len(group["layers"]), "layer"), count(group["passes"], "pass"), phase_of(group), group["method"]]
     heading = section_heading(stack_title(group, report), *facts)
     own = [one for one in passes if one.group == place]
     body = render_group(group, own, _HEAT_CELLS if place else _HEAT_CELLS_FIRST_GROUP)
@@ -100,8 +100,7 @@ def _evidence(report: Record) -> Html | None:
 
 
 def _stack(stack: Record, report: Record) -> Child:
-    first = stack["first_layer"]
-    facts = f" L{first} to L{first + stack['depth'] - 1}, {count(stack['passes'], 'pass')}"
+    facts = f": L{stack['first_layer']} to L{stack['last_layer']}, {count(stack['passes'], 'pass')}"
     reasons = stack["evidence"][:_MAX_REASONS]
     return [
         tag("b", stack_title(stack, report)),
@@ -109,17 +108,18 @@ def _stack(stack: Record, report: Record) -> Child:
         _verification_badge(stack["verification"]),
         (hint(reason) for reason in reasons),
         omitted(len(reasons), len(stack["evidence"]), "statements"),
+        hint("Landmarks: ", ", ".join(map(kernel_name, stack["landmarks"]))) if stack["landmarks"] else None,
     ]
 
 
 def _left_out(one: Record) -> Child:
     start_ms = one["start_relative_ms"]
     where = [one["stack"], None if start_ms is None else f"at {start_ms:,.3f} ms"]
-    return [tag("b", " ".join(filter(None, where))), " ", one["reason"]]
+    return [tag("b", " ".join(filter(None, where))), ": ", one["reason"]]
 
 
 def _gpu(gpu: Record) -> Child:
-    facts = f" {count(gpu['events'], 'event')} on {count(gpu['streams'], 'stream')}"
+    facts = f": {count(gpu['events'], 'event')} on {count(gpu['streams'], 'stream')}"
     facts += "." if gpu["lanes"] is None else f", drawn on {count(gpu['lanes'], 'lane')}."
     if gpu["hidden_in_source"]:
         facts += f" Perfetto hides {gpu['hidden_in_source']:,} of them in the source"

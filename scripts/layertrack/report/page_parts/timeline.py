@@ -116,7 +116,7 @@ def _zoom_buttons() -> Html:
 def _ruler(span_us: float) -> Html:
     """Four marks to a screen at every zoom: the style sheet shows a mark from the zoom in its class."""
     marks = 4 * _ZOOMS[-1]
-    unit, size_us = ("ms", 1000) if span_us >= 1000 else ("µs", 1)
+    unit, size_us = ("ms", 1000) if span_us >= 4000 else ("µs", 1)
     return tag(
         "div",
         (
@@ -157,4 +157,6 @@ def _lane(slices: list[Slice], span_us: float, ranks: dict[int, int], names: lis
         )
         for rank, parts in sorted(outlines.items())
     )
-    return tag("svg", paths, viewBox=f"0 0 {_WIDTH} 1", preserveAspectRatio="none")
+    # Outlines keep a few short copies from vanishing; on a busy lane they would cover their neighbours.
+    sparse = len(slices) < 200 and sum(dur_us for _, dur_us, _ in slices) < span_us / 50
+    return tag("svg", paths, viewBox=f"0 0 {_WIDTH} 1", preserveAspectRatio="none", class_="sparse" if sparse else None)
