@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from support.pages import code_blocks
+from support.product import labelled_view
 from support.tools import require
-from support.views import labelled_view
 from synthetic import read_events, span_ns
 
 pytestmark = pytest.mark.torch

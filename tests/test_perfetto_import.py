@@ -9,7 +9,7 @@ import pytest
 
 from support.imported import BESIDE_WORK, GPU_WORK, GUIDES, Imported, recorded_flows, recorded_slices
 from support.perfetto import PerfettoError
-from support.views import compact_view, labelled_view
+from support.product import compact_view, labelled_view
 from synthetic import Capture, Model, Trace, generate, generate_ranks, merge, read_events
 
 pytestmark = pytest.mark.perfetto

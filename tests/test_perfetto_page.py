@@ -7,7 +7,7 @@ import pytest
 
 from support.pages import code_blocks
 from support.perfetto import Perfetto
-from support.views import labelled_view
+from support.product import labelled_view
 from synthetic import Capture, Model, generate
 
 pytestmark = pytest.mark.perfetto
