@@ -97,11 +97,15 @@ def _cut(shape: Shape, seam: str, opens: int, closes: int, outward_lead: str, ou
         opening = [at for at in range(by_lead, by_tail) if not is_communication(names[seam[at]])] or [by_tail]
         return next((at for at in range(by_lead, by_tail) if _is_norm(shape, seam[at])), opening[0]), doubt
     # Neither end holds them, as the first or the last layer is special. Trust the end that stops cleanly.
-    for at, after_norm in ((by_lead - 1, by_lead), (by_tail, by_tail)):
-        if _is_norm(shape, seam[at]) and (at < after_norm or not _is_norm(shape, seam[by_lead : by_lead + 1])):
-            return after_norm, doubt
     lead_goes_on = sum(code in seam for code in outward_lead[opens : opens + doubt])
     tail_goes_on = sum(code in seam for code in outward_tail[closes : closes + doubt])
+    if _is_norm(shape, seam[by_lead - 1]):
+        return by_lead, doubt
+    if _is_norm(shape, seam[by_tail]) and not _is_norm(shape, seam[by_lead : by_lead + 1]):
+        return by_tail, doubt
+    # If the other end goes on with the seam's kernels in another order, nothing is really in doubt.
+    if min(lead_goes_on, tail_goes_on) == 0 and 2 * max(lead_goes_on, tail_goes_on) > doubt:
+        doubt = 1
     return by_lead if lead_goes_on <= tail_goes_on else by_tail, doubt
 
 

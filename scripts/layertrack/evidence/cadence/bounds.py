@@ -106,7 +106,9 @@ class Bounds:
             if (
                 2 * idle_ns > period_ns
                 and not self._host_was_late(position, stretch)
-                and _fits_whole_layers(periods_ns, bisect_left(stretch.positions, position) - 1)
+                and _fits_whole_layers(
+                    periods_ns, bisect_left(stretch.positions, position) - 1, has_ids=bool(kernel.correlation)
+                )
             ):
                 holes.append(idle_ns)
             if kernel.end_ns > busy_until_ns:
@@ -161,12 +163,15 @@ class Bounds:
         return busy - main if main and "cpu_op" not in self._index.categories else set()
 
 
-def _fits_whole_layers(periods_ns: list[int], gap: int) -> bool:
-    """Lost layers still took their time, while a stall can be of any length."""
+def _fits_whole_layers(periods_ns: list[int], gap: int, *, has_ids: bool) -> bool:
+    """Lost layers still took their time, while a stall can be of any length.
+
+    Any long pause is as long as some number of layers, so it counts only where correlation ids failed to explain it.
+    """
     if not 0 <= gap < len(periods_ns):
         return True
     others = sorted(periods_ns[:gap] + periods_ns[gap + 1 :])
-    shortest_ns, longest_ns = 0.93 * others[0], 1.07 * others[-1]
-    return periods_ns[gap] > 4 * shortest_ns or any(
+    shortest_ns, longest_ns = 0.96 * others[len(others) // 6], 1.04 * others[-1 - len(others) // 6]
+    return (has_ids and periods_ns[gap] > 4 * shortest_ns) or any(
         layers * shortest_ns <= periods_ns[gap] <= layers * longest_ns for layers in (2, 3, 4)
     )

@@ -57,7 +57,7 @@ class Cadence:
         self._shapes = Shapes(sequence, self.stretches)
         self._bounds = Bounds(sequence)
         self._boundaries: dict[Shape, Boundaries] = {}
-        self.runs = self._find()
+        self.runs = _without_trifles(self._find())
         self._doubt_short_runs()
         self._doubt_backward_runs()
 
@@ -127,23 +127,19 @@ class Cadence:
 
     def _doubt_short_runs(self) -> None:
         """A run that may have lost layers counts only where the model's other passes agree with it."""
-        sound: defaultdict[int, dict[Shape, Run]] = defaultdict(dict)
-        for run in self.runs:
-            if not run.fault and not run.idle_ns:
-                sound[run.depth][run.shape] = run
-        for run in self.runs:
-            at_edge = run.stretch.start == 0 or run.stretch.end == len(self.sequence.text)
-            if run.fault or not (run.idle_ns or at_edge):
+        sound = [run for run in self.runs if not run.fault]
+        by_depth: defaultdict[int, list[Run]] = defaultdict(list)
+        for run in sound:
+            by_depth[run.depth].append(run)
+        for run in sound:
+            if not (run.idle_ns or run.stretch.start == 0 or run.stretch.end == len(self.sequence.text)):
                 continue
-            twins = [other for other in sound[run.depth].values() if other is not run and run.is_like(other)]
-            longer = [
-                other
-                for other in self.runs
-                if other.depth > run.depth and other.shape.has_whole_ends and not other.idle_ns and run.is_like(other)
-            ]
-            if run.idle_ns and (not twins or 2 * run.idle_ns > run.layer_time_ns() * run.depth):
+            has_twin = any(other is not run and run.is_like(other) for other in by_depth[run.depth])
+            longer = (other for other in sound if other.depth > run.depth and not other.idle_ns and run.is_like(other))
+            # A pause as long as a pass could hide the end of one pass and the start of the next.
+            if run.idle_ns and (not has_twin or run.idle_ns > 0.8 * run.layer_time_ns() * run.depth):
                 run.fault = f"the GPU is idle for {run.idle_ns / 1e3:,.0f} us inside it, so layers may have been lost"
-            elif not twins and (whole := next((other for other in longer if not other.fault), None)):
+            elif not has_twin and (whole := next(longer, None)):
                 run.fault = f"it is cut short: other passes of the same kernels have {whole.depth} layers"
 
     def _doubt_backward_runs(self) -> None:
@@ -164,6 +160,12 @@ class Cadence:
             recomputes = len(later.shape.kinds[0].text) >= 1.7 * len(earlier.shape.kinds[0].text)
             if fits and is_heavier and is_longer and (len(shared) < 2 or recomputes):
                 later.fault = BACKWARD
+
+
+def _without_trifles(runs: list[Run]) -> list[Run]:
+    """Input preparation has short loops of its own, which take no time beside the layers."""
+    longest_ns = max((run.layer_time_ns() * run.depth for run in runs), default=0)
+    return [run for run in runs if run.depth > FEW_LAYERS or run.layer_time_ns() * run.depth >= 0.01 * longest_ns]
 
 
 def _first_position(run: Run) -> int:

@@ -171,6 +171,8 @@ class Shapes:
                 # It runs on into the next stretch, so only a whole layer between the two stretches counts.
                 outer = ((a, b) for a, b in pairwise(other.positions[first:end]) if b < inner[0] or a > inner[-1])
                 extra = sum(self._holds_layer_work(*pair, usual) for pair in outer)
+                if extra and len(inner) <= FEW_LAYERS:
+                    return True
             if extra < 1:
                 continue
             longer = self.of(other)

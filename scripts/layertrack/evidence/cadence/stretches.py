@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from operator import itemgetter
 
 from layertrack.evidence.cadence.sequence import Region, Sequence
 
@@ -49,6 +48,7 @@ class Stretches:
         self._kind_of_text: dict[str, int] = {}
         self._kind_of_names: dict[Names, int] = {}
         self._kinds: list[Names] = []
+        self._insertions: dict[tuple[int, ...], dict[int, Names]] = {}
         self._verdicts: dict[tuple[int, ...], Names] = {}
 
     def of(self, code: str) -> list[Stretch]:
@@ -77,21 +77,23 @@ class Stretches:
         kinds = [self._kind(text[left + 1 : right]) for left, right in pairwise(positions)]
         if len(set(kinds)) < 2:
             return []
+        if (key := tuple(kinds)) not in self._insertions:
+            self._insertions[key] = self._rare_insertions(kinds)
+        breaks = self._without_layer_kinds_in_graphs(positions, self._insertions[key])
+        return sorted({*breaks, *self._frequent_breaks(positions, kinds, region)})
+
+    def _rare_insertions(self, kinds: list[int]) -> dict[int, Names]:
         inserted = {}
         for at, kind in enumerate(kinds):
             nearby = kinds[max(at - _NEARBY_GAPS, 0) : at + _NEARBY_GAPS + 1]
             if nearby.count(kind) < _RARE_SHARE * len(nearby):
                 recurs = kinds[max(at - _LONGEST_KIND_CYCLE, 0) : at + _LONGEST_KIND_CYCLE + 1].count(kind) > 1
-                sides = kinds[max(at - 1, 0)], kinds[min(at + 1, len(kinds) - 1)]
-                key = (kind, recurs, *sides, *sorted(nearby))
+                key = (kind, recurs, *sorted(nearby))
                 if key not in self._verdicts:
-                    self._verdicts[key] = self._inserted_names(kind, nearby, recurs) or self._between_stacks(
-                        kind, *sides
-                    )
-                if self._verdicts[key]:
-                    inserted[at] = self._verdicts[key]
-        breaks = self._without_layer_kinds_in_graphs(positions, inserted)
-        return sorted({*breaks, *self._frequent_breaks(positions, kinds, region)})
+                    self._verdicts[key] = self._inserted_names(kind, nearby, recurs)
+                if names := self._verdicts[key] or self._between_stacks(kinds[max(at - 2, 0) : at + 3]):
+                    inserted[at] = names
+        return inserted
 
     def _frequent_breaks(self, positions: list[int], kinds: list[int], region: Region) -> Iterator[int]:
         """Draft steps can outnumber a shallow target's layers, and then heads are not rare.
@@ -100,23 +102,31 @@ class Stretches:
         opens, or if it passes from one graph to another where ordinary gaps stay inside one.
         """
         sequence = self._sequence
+        counts = Counter(kinds)
+        usual = [kind for kind, count in counts.most_common(_MOST_KINDS) if count > 1]
+        adds_to = {
+            kind: within
+            for kind in counts
+            if (
+                within := [
+                    k
+                    for k in usual
+                    if self._kinds[k] < self._kinds[kind] and len(self._kinds[kind] - self._kinds[k]) > 2
+                ]
+            )
+        }
+        if not adds_to:
+            return
         opening = set(sequence.text[max(region.start, positions[0] - _OPENING_KERNELS) : positions[0]])
         graphs = list(map(sequence.graph_at, positions))
-        runs = [(kind, [at for at, _ in group]) for kind, group in groupby(enumerate(kinds), key=itemgetter(1))]
-        usual = [kind for kind, count in Counter(kinds).most_common(_MOST_KINDS) if count > 1]
         in_one_graph = {kind for kind, (a, b) in zip(kinds, pairwise(graphs), strict=True) if a and a == b}
-        verdicts: dict[int, tuple[bool, bool]] = {}
-        for kind, gaps in runs:
-            if kind not in verdicts:
-                names = self._kinds[kind]
-                within = [
-                    other for other in usual if self._kinds[other] < names and len(names - self._kinds[other]) > 2
-                ]
-                reopens = any((names - self._kinds[other]) & opening for other in within)
-                verdicts[kind] = reopens and kind not in in_one_graph, not in_one_graph.isdisjoint(within)
-            reopens, adds_to_graph = verdicts[kind]
-            if len(gaps) <= MOST_DRAFT_STEPS:
-                yield from (gap for gap in gaps if reopens or (adds_to_graph and graphs[gap] != graphs[gap + 1]))
+        for kind, group in groupby(range(len(kinds)), key=kinds.__getitem__):
+            if kind in adds_to and len(gaps := list(group)) <= MOST_DRAFT_STEPS:
+                reopens = any((self._kinds[kind] - self._kinds[other]) & opening for other in adds_to[kind])
+                if reopens and kind not in in_one_graph:
+                    yield from gaps
+                elif not in_one_graph.isdisjoint(adds_to[kind]):
+                    yield from (gap for gap in gaps if graphs[gap] != graphs[gap + 1])
 
     def _kind(self, gap: str) -> int:
         kind = self._kind_of_text.get(gap)
@@ -143,11 +153,13 @@ class Stretches:
                 return rare - other
         return frozenset()
 
-    def _between_stacks(self, kind: int, left: int, right: int) -> Names:
+    def _between_stacks(self, five: list[int]) -> Names:
         """Where one tower gives way to another, the gap has all that they share and kernels that neither has."""
-        names, before, after = self._kinds[kind], self._kinds[left], self._kinds[right]
+        if len(five) < 5 or not five[0] == five[1] != five[3] == five[4]:
+            return frozenset()
+        before, names, after = (self._kinds[kind] for kind in five[1:4])
         added = names - before - after
-        return added if len(added) > 2 and before != after and before & after <= names else frozenset()
+        return added if len(added) > 2 and before & after <= names else frozenset()
 
     def _without_layer_kinds_in_graphs(self, positions: list[int], inserted: dict[int, Names]) -> list[int]:
         """Work that recurs within one graph, and is not how the graph opens, is a layer's own."""
