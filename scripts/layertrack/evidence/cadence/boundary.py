@@ -99,14 +99,16 @@ def _cut(shape: Shape, seam: str, opens: int, closes: int, outward_lead: str, ou
     # Neither end holds them, as the first or the last layer is special. Trust the end that stops cleanly.
     lead_goes_on = sum(code in seam for code in outward_lead[opens : opens + doubt])
     tail_goes_on = sum(code in seam for code in outward_tail[closes : closes + doubt])
-    if _is_norm(shape, seam[by_lead - 1]):
+    ends_with_norm = by_tail and _is_norm(shape, seam[by_tail - 1])
+    if _is_norm(shape, seam[by_lead - 1]) and not (ends_with_norm and doubt > 2):
         return by_lead, doubt
     if _is_norm(shape, seam[by_tail]) and not _is_norm(shape, seam[by_lead : by_lead + 1]):
         return by_tail, doubt
     # If the other end goes on with the seam's kernels in another order, nothing is really in doubt.
     if min(lead_goes_on, tail_goes_on) == 0 and 2 * max(lead_goes_on, tail_goes_on) > doubt:
         doubt = 1
-    return by_lead if lead_goes_on <= tail_goes_on else by_tail, doubt
+    trust_tail = lead_goes_on > tail_goes_on or (ends_with_norm and doubt > 2)
+    return by_tail if trust_tail else by_lead, doubt
 
 
 def _first_norm_differs(shape: Shape, cut_at: int, beyond: str, cut: int) -> bool:

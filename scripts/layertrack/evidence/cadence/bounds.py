@@ -148,9 +148,13 @@ class Bounds:
         if any(_BACKWARD_KERNEL.search(self._sequence.names[code]) for code in shape.kinds[0].counts):
             return True
         launch = self._sequence.kernels[first].launch
-        if not launch:  # in a training run, work launched before the capture opened may be either
-            return any(thread.backward_ops for thread in self._index.threads.values())
-        return launch.thread in self._autograd_threads
+        return launch.thread in self._autograd_threads if launch else self._shows_its_forward_passes
+
+    @cached_property
+    def _shows_its_forward_passes(self) -> bool:
+        """Where autograd or kernel paths tell forward from backward, work that has neither may be either."""
+        trains = any(thread.backward_ops for thread in self._index.threads.values())
+        return trains or any(event.module_path for event in self._sequence.gpu.work)
 
     @cached_property
     def _autograd_threads(self) -> set[Row]:

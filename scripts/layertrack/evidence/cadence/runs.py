@@ -5,13 +5,14 @@ from __future__ import annotations
 from bisect import bisect_right, insort
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from layertrack.evidence.cadence.boundary import Boundaries, place_boundaries
 from layertrack.evidence.cadence.bounds import Bounds
 from layertrack.evidence.cadence.sequence import Sequence
-from layertrack.evidence.cadence.shape import FEW_LAYERS, Shape, Shapes
+from layertrack.evidence.cadence.shape import Shape, Shapes
 from layertrack.evidence.cadence.stretches import FEWEST_LAYERS, Stretch, Stretches
+from layertrack.evidence.cadence.surroundings import FEW_LAYERS, Surroundings
 from layertrack.evidence.model import short_name
 
 BACKWARD = "it looks like a backward pass, which counts down and needs scopes to be labelled"
@@ -54,7 +55,8 @@ class Cadence:
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence
         self.stretches = Stretches(sequence)
-        self._shapes = Shapes(sequence, self.stretches)
+        self._shapes = Shapes(sequence)
+        self._surroundings = Surroundings(sequence, self.stretches, self._shapes)
         self._bounds = Bounds(sequence)
         self._boundaries: dict[Shape, Boundaries] = {}
         self.runs = _without_trifles(self._find())
@@ -75,7 +77,7 @@ class Cadence:
         ]
         for stretch in sorted(stretches, key=self._precedence):
             first, last = stretch.positions[0], stretch.positions[-1]
-            if covered.find(1, first, last + 1) < 0 and self._shapes.is_a_stack(stretch):
+            if covered.find(1, first, last + 1) < 0 and self._surroundings.is_a_stack(stretch):
                 run = self._run(stretch)
                 (faulty if run.fault else whole).append(run)
                 if not run.fault:
@@ -105,7 +107,7 @@ class Cadence:
             run.fault = "its start is not in the capture, so its first layer could be any layer"
         elif not end:
             run.fault = "the capture ends before anything shows that the pass did"
-        elif not shape.has_whole_ends:
+        elif not shape.has_whole_ends or placed.uncertain_kernels > max(0.4 * len(shape.kinds[0].text), 3):
             run.fault = "its first or last layer is not whole"
         elif lost := bounds.lost_launches(edges[0], edges[-1], len(shape.kinds[0].text)):
             run.fault = f"the profiler lost the kernels of {lost} of its launches"
@@ -132,15 +134,14 @@ class Cadence:
         for run in sound:
             by_depth[run.depth].append(run)
         for run in sound:
-            if not (run.idle_ns or run.stretch.start == 0 or run.stretch.end == len(self.sequence.text)):
-                continue
+            at_edge = run.stretch.start == 0 or run.stretch.end == len(self.sequence.text)
             has_twin = any(other is not run and run.is_like(other) for other in by_depth[run.depth])
             longer = (other for other in sound if other.depth > run.depth and not other.idle_ns and run.is_like(other))
             # A pause as long as a pass could hide the end of one pass and the start of the next.
             if run.idle_ns and (not has_twin or run.idle_ns > 0.8 * run.layer_time_ns() * run.depth):
                 run.fault = f"the GPU is idle for {run.idle_ns / 1e3:,.0f} us inside it, so layers may have been lost"
-            elif not has_twin and (whole := next(longer, None)):
-                run.fault = f"it is cut short: other passes of the same kernels have {whole.depth} layers"
+            elif not has_twin and len(whole := list(islice(longer, 2))) >= (1 if at_edge else 2):
+                run.fault = f"it is cut short: other passes of the same kernels have {whole[0].depth} layers"
 
     def _doubt_backward_runs(self) -> None:
         """With no word from autograd, a heavier run of other kernels that follows each pass is its backward."""
