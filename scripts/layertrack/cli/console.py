@@ -24,11 +24,22 @@ def harmless(text: str) -> str:
 
 
 def say(text: str) -> None:
-    print(harmless(text), flush=True)
+    _print(harmless(text))
 
 
 def say_json(value: dict[str, Any]) -> None:
-    print(json.dumps(value), flush=True)
+    _print(json.dumps(value))
+
+
+def _print(text: str) -> None:
+    """A summary that cannot be shown does not change the outcome, or the exit code that tells it."""
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        # Without this Python complains again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # the reader (`head`, say) has gone
+            print(f"Warning: cannot print the summary: {error.strerror}.", file=sys.stderr)
 
 
 class Progress:
@@ -64,10 +75,6 @@ def run(command: Callable[[], int], *, as_json: bool = False) -> int:
     except KeyboardInterrupt:
         print("Interrupted. No unfinished file was kept.", file=sys.stderr)
         return INTERRUPTED
-    except BrokenPipeError:
-        # The reader (`head`, say) has gone; without this Python complains again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except Exception as cause:
         error = as_error(cause)
         print(harmless(f"{error.status.capitalize()}: {error}"), file=sys.stderr)

@@ -18,6 +18,7 @@ from layertrack.trace.indexer import read_index
 from layertrack.trace.publish import publishing
 from layertrack.trace.record import read_record, undone_chunks
 from layertrack.trace.rewrite import Edits, base_of, write_view
+from layertrack.trace.sniff import WANTED
 
 LARGE_FOR_A_BROWSER_BYTES = 500 * 10**6  # Perfetto needs about three times the JSON's size in memory
 _TRACE_SUFFIX = re.compile(r"(?i)(?:\.pt)?(?:\.trace)?(?:\.json)?(\.gz)?$")
@@ -78,6 +79,8 @@ def require_worker_trace(index: TraceIndex, *, host_scopes_will_do: bool) -> Non
             )
     if host_scopes_will_do and any(thread.scopes or thread.launches for thread in index.threads.values()):
         return
+    if not index.layout.damage and not (index.rows or index.categories or index.process_names):
+        raise NotAWorkerTrace(f"{name} is JSON, but has no traceEvents with a pid and a tid. {WANTED}")
     if not index.layout.damage and "cpu_op" not in index.categories and not index.threads:
         raise NotAWorkerTrace(
             f"{name} has no GPU work and no operators, like the front-end trace (async_llm) that vLLM writes beside "

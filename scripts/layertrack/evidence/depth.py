@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ _TOWER_KEYS = ("decoder_layers", "num_decoder_layers", "encoder_layers", "num_en
 _LIST_KEYS = ("layer_types", "layers_block_type", "block_configs", "attention_layers", "hybrid_override_pattern")
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 _PREDICTION_SECTIONS = ("mtp", "nextn", "draft", "eagle", "speculat", "quantization")
+_WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:\.0*)?")
 _LARGEST_CONFIG_BYTES = 16 << 20
 _INSTEAD = "Pass the model's config.json or its folder, or state the depth with --num-layers."
 
@@ -43,7 +45,7 @@ def _config_depths(given: Path) -> list[Depth]:
         # A diffusers pipeline keeps one config for each part; a hub cache keeps it under a snapshot.
         nested = [*given.glob("transformer/config.json"), *sorted(given.glob("text_encoder*/config.json"))]
         paths = [*given.glob("config.json")] or [*given.glob("params.json")] or nested
-        paths = paths or sorted(given.glob("snapshots/*/config.json"))
+        paths = paths or _snapshot_config(given)
         if not paths:
             raise LayerTrackError(f"there is no config.json in {given}. {_INSTEAD}")
     depths: dict[int, Depth] = {}
@@ -57,10 +59,19 @@ def _config_depths(given: Path) -> list[Depth]:
     return list(depths.values())
 
 
+def _snapshot_config(cache: Path) -> list[Path]:
+    paths = sorted(cache.glob("snapshots/*/config.json"))
+    if len({frozenset(layers for _, layers in _section_depths(_load(path), "")) for path in paths}) > 1:
+        raise LayerTrackError(f"the snapshots in {cache} state different depths. Pass the folder of the one that ran.")
+    return paths[:1]
+
+
 def _load(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            config = json.loads(file.read(_LARGEST_CONFIG_BYTES))  # from bytes, json detects a BOM and UTF-16
+            data = file.read(_LARGEST_CONFIG_BYTES)
+        # The keys that matter are ASCII, so text in a legacy encoding does no harm.
+        config = json.loads(data.decode(json.detect_encoding(data), "replace"), object_pairs_hook=_section)
     except OSError as error:
         raise LayerTrackError(f"cannot read the config {path}: {error.strerror}. {_INSTEAD}") from None
     except (ValueError, RecursionError) as error:
@@ -68,6 +79,16 @@ def _load(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise LayerTrackError(f"the config {path} is not a JSON object. {_INSTEAD}")
     return config
+
+
+def _section(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    section = dict(members)
+    for key, value in members:
+        if key in _COUNT_KEYS + _TOWER_KEYS and value != section[key]:
+            raise LayerTrackError(
+                f"the config states {key} twice, with different values. Remove one, or use --num-layers instead."
+            )
+    return section
 
 
 def _section_depths(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, int]]:
@@ -93,12 +114,8 @@ def _count(section: dict[str, Any], key: str, prefix: str) -> int | None:
     value = section.get(key)
     if value is None or isinstance(value, list | dict):
         return None
-    try:
-        number = float(value)
-        if number.is_integer() and number >= 0 and not isinstance(value, bool):
-            return int(number)
-    except (ValueError, OverflowError):
-        pass
+    if whole := _WHOLE_NUMBER.fullmatch(str(value).strip()):
+        return int(whole[1])
     if key in ("depth", "layers") or value == -1:  # common words, and a common way to say "not set"
         return None
     raise LayerTrackError(f"the config's {prefix}{key} is {value!r}, not a whole number of layers. {_INSTEAD}")

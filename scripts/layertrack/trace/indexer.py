@@ -6,7 +6,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from layertrack.trace.index import (
 )
 from layertrack.trace.scanner import Scanner
 from layertrack.trace.skip import Skipper
-from layertrack.trace.source import ShareDone, hashed, plain_chunks, read_ahead
+from layertrack.trace.source import ShareDone, WrongChecksum, hashed, plain_chunks, read_ahead
 from layertrack.trace.times import drawn_ns, to_ns
 
 Event = dict[str, Any]
@@ -65,6 +65,8 @@ def read_index(path: Path, *, salvage: bool = False, on_progress: ShareDone | No
         builder = _Builder(TraceIndex(path, scanner.layout))
         try:
             builder.read(scanner)
+        except WrongChecksum as damage:
+            raise LayerTrackError(f"{damage}, so any event may be wrong. Copy or capture the trace again.") from None
         except DamagedTrace as damage:
             if not scanner.layout.events_end:
                 raise LayerTrackError(f"{damage}. No whole event comes before that: capture the trace again.") from None
@@ -136,6 +138,9 @@ class _Builder:
 
     def finish(self) -> TraceIndex:
         index = self.index
+        for pid, tid in [row for row in index.rows if bytes in map(type, row)]:
+            with suppress(*ODD_EVENT):
+                index.rows.add((_row_id(pid), _row_id(tid)))
         for thread in index.threads.values():
             thread.launches.sort(key=attrgetter("start_ns"))
             thread.scopes.sort(key=lambda scope: (scope.start_ns, -scope.end_ns))

@@ -13,8 +13,10 @@ MAX_NESTING = 400
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SCALAR = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?|true|false|null")
-_NOT_FINITE = re.compile(r"[-+]?(?:inf(?:inity)?|nan(?:\(\w*\))?)", re.IGNORECASE)
-_ESCAPED_STRING = re.compile(r'"[^"\\]*(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})[^"\\]*)*"')
+_NOT_FINITE = re.compile(r"[-+]?(?:inf(?:inity)?|nan(?:\(\w*\))?)", re.IGNORECASE | re.ASCII)
+_ESCAPED_STRING = re.compile(r'"[^"\\]*(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})[^"\\]*)*')  # up to its closing quote
+# The text ends inside a string, or too soon after it to show that the string was whole.
+_CUT_SHORT = re.compile(r'(?:\\(?:u\w{0,3})?|"\s*(?:[}\]]\s*|,\s*(?:"[^"\n]*"?\s*)?)?)?\Z')
 _NEEDS_A_LOOK = re.compile(r"[\x00-\x1f\x80-\xff]|\\u[dD][89a-fA-F]")
 _STRING_PART = re.compile(
     r"(?P<surrogate>\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\u[dD][89a-fA-F]\w\w)|\\.|[\x00-\x1f]|[\x80-\xff]+"
@@ -34,6 +36,7 @@ _NAME_CLOSERS = [
 ]
 _EVENT_KEY = re.compile(r'"(?:ph|cat|ts|dur|pid|tid|args)"\s*:')
 _LONGEST_BROKEN_STRING = 1 << 18
+_NO_CLEAR_END = "a string has no clear end, so a repair would be a guess"
 
 
 class Repair(NamedTuple):
@@ -129,22 +132,25 @@ class _Mender:
     def _string(self, at: int, follows: str, is_name: bool) -> int:
         text = self.text
         escaped = _ESCAPED_STRING.match(text, at)
-        if escaped and _CLOSERS[follows].match(text, escaped.end() - 1):
-            close = escaped.end() - 1
+        close = escaped.end() if escaped else at
+        if _CLOSERS[follows].match(text, close):
             if _NEEDS_A_LOOK.search(text, at, close):
                 self._escape(_STRING_PART, at + 1, close)
             return close + 1
+        if follows != _AFTER_TOP_VALUE and _CUT_SHORT.match(text, close) and text.find("\n", at, close) < 0:
+            raise Unmendable(at, _NO_CLEAR_END, ran_out=True)
         # The writer escaped nothing in this string, so every backslash and quote in it is literal.
         limit = at + _LONGEST_BROKEN_STRING
         for closer in _NAME_CLOSERS if is_name else [_CLOSERS[follows]]:
             if found := closer.search(text, at + 1, limit):
                 inside = text[at + 1 : found.start()]
-                plain_quotes = is_name or (inside.count('"') % 2 == 0 and '":' not in inside)
+                # A key with its quotes unpaired is where one writer's text ran into another's.
+                paired, has_key = inside.count('"') % 2 == 0, '":' in inside
+                plain_quotes = (paired or not has_key) if is_name else (paired and not has_key)
                 if plain_quotes and not _EVENT_KEY.search(inside):
                     self._escape(_RAW_STRING_PART, at + 1, found.start())
                     return found.end()
-        ran_out = not found and limit > len(text)
-        raise Unmendable(at, "a string has no clear end, so a repair would be a guess", ran_out=ran_out)
+        raise Unmendable(at, _NO_CLEAR_END, ran_out=not found and limit > len(text))
 
     def _escape(self, parts: re.Pattern[str], start: int, end: int) -> None:
         for match in parts.finditer(self.text, start, end):

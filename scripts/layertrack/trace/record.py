@@ -90,7 +90,7 @@ def _last_bytes(path: Path) -> bytes:
 def _bytes_from(path: Path, offset: int) -> bytes:
     if not is_gzipped(path):
         with path.open("rb") as file:
-            file.seek(offset)
+            file.seek(min(offset, path.stat().st_size))
             return file.read()
     pieces = []
     for chunk in plain_chunks(path):

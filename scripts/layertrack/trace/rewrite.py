@@ -25,6 +25,7 @@ Splice = tuple[int, int, bytes]  # start, end, insert
 Move = tuple[int, int, bytes, bytes]  # an event's offset and size, its new tid, and the arg it gains
 _TID = re.compile(rb'"tid"\s*:\s*("(?:[^"\\]|\\.)*"|[-+.\w]+)')
 _ARGS = re.compile(rb'"args"\s*:\s*\{(?=\s*")')
+_CHANGED = "the trace changed while it was being read. Let its writer finish, then retry."
 _decoder = json.JSONDecoder()
 
 
@@ -84,7 +85,7 @@ def base_of(index: TraceIndex, on_progress: ShareDone | None = None) -> Base:
 def write_view(index: TraceIndex, base: Base, edits: Edits, write: Callable[[bytes], object]) -> Record:
     # A partial view cannot give back the source, so its self-check covers the part that was kept.
     kept_digest, undo = hashlib.sha256(), Patch()
-    added = "".join(f",\n{event}" for event in edits.added).encode()
+    added = "".join(f",\n{event}" for event in edits.added).encode(errors="replace")  # flags need not be UTF-8
     growth = [(base.events_end, 0, None, added), (base.closing_brace, base.size - base.closing_brace, None, b"")]
     written = 0
     with closing(read_ahead(base.chunks if base.is_whole else hashed(base.chunks, kept_digest))) as chunks:
@@ -112,7 +113,7 @@ def _edited(
             pieces.append(data[at:copy_to])
             yield b"".join(pieces)
             if (chunk := next(chunks, None)) is None:
-                raise LayerTrackError("the trace changed while it was being read. Let its writer finish, then retry.")
+                raise LayerTrackError(_CHANGED)
             data, data_offset, at, pieces = data[copy_to:] + chunk, data_offset + copy_to, 0, []
         first = offset - data_offset
         for start, end, insert in _move(data, first, first + size, tid, text) if tid else [(first, first + size, text)]:
@@ -125,16 +126,21 @@ def _edited(
 
 def _move(data: bytes, start: int, end: int, tid: bytes, arg: bytes) -> list[Splice]:
     old_tid = _TID.search(data, start, end)
-    if old_tid and data.find(b'"tid"', old_tid.end(), end) < 0:
+    # With an escape, a key may not be what it looks like.
+    if old_tid and data.find(b'"tid"', old_tid.end(), end) < 0 and data.find(b"\\", start, end) < 0:
         tid_start, tid_end = old_tid.span(1)
         args_key = data.find(b'"args"', start, end)
-        if args_key < 0:
+        if args_key < 0 and data.find(b"{", start + 1, tid_start) < 0:
             return [(tid_start, tid_end, b'%b,"args":{%b}' % (tid, arg))]
-        args = _ARGS.match(data, args_key, end)
+        args = args_key >= 0 and _ARGS.match(data, args_key, end)
         # With no brace before it, this "args" is the event's own, and not one inside some value.
         if args and data.find(b"{", start + 1, args_key) < 0 and tid_end <= args_key:
             return [(tid_start, tid_end, tid), (args.end(), args.end(), arg + b",")]
-    return [(start + a, start + b, text) for a, b, text in _move_unusual(data[start:end].decode("latin-1"), tid, arg)]
+    try:
+        splices = _move_unusual(data[start:end].decode("latin-1"), tid, arg)
+    except (ValueError, IndexError, TypeError):  # these bytes were an event when they were indexed
+        raise LayerTrackError(_CHANGED) from None
+    return [(start + a, start + b, text) for a, b, text in splices]
 
 
 def _move_unusual(event: str, tid: bytes, arg: bytes) -> list[Splice]:

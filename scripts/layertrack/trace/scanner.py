@@ -18,6 +18,7 @@ from layertrack.trace.mend import MAX_NESTING, Repair, TooDeep, Unmendable, mend
 from layertrack.trace.patch import Patch
 from layertrack.trace.skip import Skipper
 from layertrack.trace.sniff import WANTED, require_json
+from layertrack.trace.source import WrongChecksum
 
 MAX_VALUE_BYTES = 16 << 20
 # json's errors count the lines before them, so a small window keeps a file with many faults fast.
@@ -25,6 +26,7 @@ WINDOW_BYTES = 1 << 16
 _LOOKAHEAD_BYTES = 1 << 12
 _KEPT_METADATA = {"deviceProperties", "distributedInfo"}
 _NEXT_EVENT = re.compile(r"[ \t\r\n]*,[ \t\r\n]*(?=\{)")
+_AFTER_VALUE = re.compile(r"[ \t\r\n]*(?:[,\]}]|\Z)")
 _NOT_ASCII = re.compile(r"[\x80-\xff]")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _NOT_A_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[^"\[\]{}]+')
@@ -210,7 +212,7 @@ class Scanner:
         try:
             end = _scan(text, at)[1]
             whole = text[at:end].encode("latin-1").decode()
-            if _SURROGATE.search(whole):
+            if _SURROGATE.search(whole) or (text[at] == '"' and not _AFTER_VALUE.match(text, end)):
                 raise ValueError
         except (ValueError, StopIteration) as error:
             if _only_cut_off(error, len(text)) and not self._exhausted:
@@ -277,9 +279,10 @@ class Scanner:
         raise DamagedTrace(f"the value at byte {self._base + self._at:,} {fault}, which is over the limit")
 
     def _fail(self, at: int, cause: str, *, ran_out: bool = False) -> NoReturn:
-        if self._read_error:
+        ran_out = ran_out or not self._text[at:].strip("\0")
+        if self._read_error and (ran_out or not isinstance(self._read_error, WrongChecksum)):
             raise self._read_error
-        if ran_out or not self._text[at:].strip("\0"):
+        if ran_out:
             size = self._base + len(self._text)
             raise DamagedTrace(f"the file is truncated: its JSON stops short at byte {size:,}")
         near = self._text[max(at - 20, 0) : at + 40]

@@ -20,6 +20,10 @@ GZIP_FORMAT = 31  # zlib's wbits for a gzip wrapper
 ShareDone = Callable[[float], None]
 
 
+class WrongChecksum(DamagedTrace):
+    """Some bytes are wrong and nothing shows which, so no event can be trusted."""
+
+
 class Digest(Protocol):
     def update(self, data: bytes, /) -> None: ...
 
@@ -69,6 +73,9 @@ def read_ahead(chunks: Iterable[bytes]) -> Generator[bytes, None, None]:
             ready.put(None)
         except Exception as error:
             ready.put(error)
+        finally:
+            if isinstance(chunks, Generator):
+                chunks.close()
 
     # The producer takes the GIL back several times a chunk, and would wait 5 ms for each.
     sys.setswitchinterval(0.0002)
@@ -84,6 +91,7 @@ def read_ahead(chunks: Iterable[bytes]) -> Generator[bytes, None, None]:
         with suppress(queue.Empty):
             while True:
                 ready.get_nowait()
+        producer.join()  # Windows cannot remove or rename a file that is still open
 
 
 def _stored_chunks(path: Path, on_progress: ShareDone | None) -> Iterator[bytes]:
@@ -96,6 +104,15 @@ def _stored_chunks(path: Path, on_progress: ShareDone | None) -> Iterator[bytes]
                 yield chunk
     except OSError as error:
         raise LayerTrackError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def _corrupt_gzip(error: zlib.error, place: int) -> DamagedTrace:
+    cause = str(error).rpartition(": ")[2]
+    if cause == "incorrect data check":
+        return WrongChecksum(f"the gzip data is corrupt somewhere before byte {place:,}: its checksum does not match")
+    return DamagedTrace(
+        f"the gzip data is corrupt at or before byte {place:,} ({cause}), as when two ranks write to one path"
+    )
 
 
 def _gunzip(stored: Iterable[bytes]) -> Iterator[bytes]:
@@ -112,16 +129,12 @@ def _gunzip(stored: Iterable[bytes]) -> Iterator[bytes]:
                 plain = member.decompress(data, CHUNK_BYTES)
             except zlib.error as error:
                 # The failed call's output is lost; step up to the fault, for --salvage and to name the place.
-                place = read - len(data)
+                sound: list[bytes] = []
                 with suppress(zlib.error):
-                    for step in range(0, len(data), 64):
-                        yield before.decompress(data[step : step + 64])
-                        place += 64
-                cause = str(error).rpartition(": ")[2]
-                raise DamagedTrace(
-                    f"the gzip data is corrupt at or before byte {place:,} ({cause}), "
-                    "as when two ranks write to one path"
-                ) from None
+                    for at in range(len(data)):
+                        sound.append(before.decompress(data[at : at + 1]))
+                yield b"".join(sound)
+                raise _corrupt_gzip(error, read - len(data) + len(sound)) from None
             yield plain
             data = member.unused_data if member.eof else member.unconsumed_tail
             if not data and len(plain) < CHUNK_BYTES:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from decimal import Decimal
 
-_LARGEST_EXPONENT = 30
+_LARGEST_EXPONENT = 30  # far beyond any clock, and small enough for a float
+_LARGEST = 10**_LARGEST_EXPONENT
 
 
 def to_ns(microseconds: object) -> int:
     """Takes what the scanner gives: an int, a number's digits as bytes, or a string. Raises ValueError."""
     if type(microseconds) is bytes:
-        if microseconds[-4:-3] == b"." and microseconds[-3:].isdigit():
+        if microseconds[-4:-3] == b"." and microseconds[-3:].isdigit() and len(microseconds) < _LARGEST_EXPONENT:
             return int(microseconds.replace(b".", b""))
         microseconds = microseconds.decode()
-    elif type(microseconds) is int:
+    elif type(microseconds) is int and -_LARGEST < microseconds < _LARGEST:
         return microseconds * 1000
     if not isinstance(microseconds, str):
         raise ValueError(microseconds)
