@@ -23,6 +23,7 @@ _NORM = re.compile(r"(?i)norm(?!al)|mean.*rsqrt")
 class Boundaries:
     edges: list[int]  # each layer's first kernel, then the end; counted from the first occurrence
     uncertain_kernels: int
+    ends_meet: bool  # otherwise much of a layer is at neither end of the run, and the cut would be a guess
 
 
 def place_boundaries(shape: Shape) -> Boundaries:
@@ -46,7 +47,8 @@ def place_boundaries(shape: Shape) -> Boundaries:
     start = openers[0] - _layer_part(outward_lead, len(first_like) - cuts[first_like], shape, keep_one=differs)
     end = closers[-1] + 1 + _layer_part(outward_tail, cuts[last_like], shape, keep_one=False)
     edges = [start, *(closer + 1 + cuts[seam] for closer, seam in zip(closers, seams, strict=False)), end]
-    return Boundaries([edge - positions[0] for edge in edges], max(uncertain, int(differs)))
+    meet = opens[model] + closes[model] >= len(model) or uncertain <= max(0.4 * len(shape.kinds[0].text), 3)
+    return Boundaries([edge - positions[0] for edge in edges], max(uncertain, int(differs)), meet)
 
 
 def _outer_landmarks(shape: Shape) -> tuple[str, str]:
@@ -66,11 +68,13 @@ def _outer_landmarks(shape: Shape) -> tuple[str, str]:
         nearer, farther = sorted((in_lead, in_tail))
         if usual.time_ns(code) >= typical_ns and farther > nearer + 1 and nearer <= 2:
             (early if in_lead < in_tail else late).append(code)
-    for closer in [*reversed(late), own]:
-        for opener in [*early, own]:
-            if opener == own or all(piece.text.index(closer) < piece.text.index(opener) for piece in shape.kinds):
-                return opener, closer
-    return own, own
+    # A kernel that comes twice in every other layer falls once in each gap, but now early and now late.
+    crossed = [(a, b) for a in late for b in early if any(k.text.index(a) > k.text.index(b) for k in shape.kinds)]
+    while crossed:
+        worst = Counter(code for pair in crossed for code in pair).most_common(1)[0][0]
+        (late if worst in late else early).remove(worst)
+        crossed = [pair for pair in crossed if worst not in pair]
+    return early[0] if early else own, late[-1] if late else own
 
 
 def _matched(outward: str, seam: str, shape: Shape) -> int:

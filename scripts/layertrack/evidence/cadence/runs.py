@@ -45,7 +45,9 @@ class Run:
 
     def is_like(self, other: Run) -> bool:
         own, theirs = set(self.landmark_codes()), set(other.landmark_codes())
-        return 2 * len(own & theirs) > max(len(own), len(theirs))
+        vocabularies = self.shape.vocabulary, other.shape.vocabulary
+        shared = len(vocabularies[0] & vocabularies[1])
+        return 2 * len(own & theirs) > min(len(own), len(theirs)) and 2 * shared > max(map(len, vocabularies))
 
     def layer_time_ns(self) -> float:
         return sum(self.shape.sequence.durations_ns[self.edges[0] : self.edges[-1]]) / self.depth
@@ -107,7 +109,7 @@ class Cadence:
             run.fault = "its start is not in the capture, so its first layer could be any layer"
         elif not end:
             run.fault = "the capture ends before anything shows that the pass did"
-        elif not shape.has_whole_ends or placed.uncertain_kernels > max(0.4 * len(shape.kinds[0].text), 3):
+        elif not shape.has_whole_ends or not placed.ends_meet:
             run.fault = "its first or last layer is not whole"
         elif lost := bounds.lost_launches(edges[0], edges[-1], len(shape.kinds[0].text)):
             run.fault = f"the profiler lost the kernels of {lost} of its launches"

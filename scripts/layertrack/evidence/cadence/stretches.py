@@ -67,10 +67,11 @@ class Stretches:
             end = bisect_left(positions, region.end, first)
             own, first = positions[first:end], end
             edges = [0, *(gap + 1 for gap in self._breaks(own, region)), len(own)]
-            edges = sorted({*edges, *(edge for a, b in pairwise(edges) for edge in self._call_edges(own, a, b))})
             for a, b in pairwise(edges):
                 start = own[a - 1] + 1 if a else region.start
-                yield Stretch(own[a:b], region, start, own[b] if b < len(own) else region.end)
+                yield from self._split_at_calls(
+                    Stretch(own[a:b], region, start, own[b] if b < len(own) else region.end)
+                )
 
     def _breaks(self, positions: list[int], region: Region) -> list[int]:
         text = self._sequence.text
@@ -184,16 +185,25 @@ class Stretches:
             breaks += gaps
         return breaks
 
-    def _call_edges(self, positions: list[int], first: int, end: int) -> list[int]:
+    def _split_at_calls(self, stretch: Stretch) -> list[Stretch]:
         """Equal graph replays or model calls, back to back, are passes although nothing lies between them."""
+        positions = stretch.positions
         call_at: Callable[[int], object]
         for call_at in (self._sequence.graph_at, self._sequence.model_call_at):
-            if end - first < 2 * FEWEST_LAYERS or call_at(positions[first]) in (None, call_at(positions[end - 1])):
+            if len(positions) < 2 * FEWEST_LAYERS or call_at(positions[0]) in (None, call_at(positions[-1])):
                 continue
-            calls = [(call, len(list(group))) for call, group in groupby(positions[first:end], key=call_at)]
-            size = calls[0][1]
-            if size >= FEWEST_LAYERS and all(call and count == size for call, count in calls):
-                sizes = {self._sequence.graph_sizes.get(call) for call, _ in calls}
-                if len(sizes) == 1:
-                    return list(range(first, end, size))
-        return []
+            calls = {call: list(group) for call, group in groupby(positions, key=call_at)}
+            sizes = {(len(own), self._sequence.graph_sizes.get(call)) for call, own in calls.items()}
+            groups = list(calls.values())
+            if (
+                None not in calls
+                and len(sizes) == 1
+                and FEWEST_LAYERS <= len(groups[0]) == len(positions) / len(groups)
+            ):
+                starts = [
+                    next(at for at in range(earlier[-1], later[0] + 1) if call_at(at) == call_at(later[0]))
+                    for earlier, later in pairwise(groups)
+                ]
+                spans = pairwise([stretch.start, *starts, stretch.end])
+                return [Stretch(own, stretch.region, *span) for own, span in zip(groups, spans, strict=True)]
+        return [stretch]

@@ -74,7 +74,9 @@ class Surroundings:
             other = self._stretch_of(code, stretch.positions[0])
             first, end = (bisect_left(other.positions, edge) for edge in (stretch.start, stretch.end))
             extra = end - first - len(inner)
-            if first > 0 or end < len(other.positions):
+            if len(other.positions) <= len(inner) + 2:
+                extra = len(other.positions) - len(inner)
+            elif first > 0 or end < len(other.positions):
                 # It runs on into the next stretch, so only a whole layer between the two stretches counts.
                 outer = ((a, b) for a, b in pairwise(other.positions[first:end]) if b < inner[0] or a > inner[-1])
                 extra = sum(self._holds_layer_work(*pair, usual) for pair in outer)
@@ -112,8 +114,12 @@ class Surroundings:
             own = self._stretch_of(code, stretch.positions[0])
             for edge, is_break in ((own.start - 1, own.follows_a_break), (own.end, own.precedes_a_break)):
                 if is_break and len((beside := self._stretches.containing(edge)).positions) >= FEWEST_LAYERS:
-                    layer = self._shapes.of(beside).kinds[0]
-                    is_inside = (layer.counts - usual.counts).total() <= 0.1 * len(layer.text)
-                    if is_inside and len(layer.counts) > 4 and len(usual.counts.keys() - layer.counts.keys()) > 3:
+                    other = self._shapes.of(beside)
+                    added = len(usual.counts.keys() - other.vocabulary)
+                    if added > 3 and other.repeats_like_layers and any(_is_inside(k, usual) for k in other.kinds[:4]):
                         return True
         return False
+
+
+def _is_inside(layer: Piece, larger: Piece) -> bool:
+    return len(layer.counts) > 4 and (layer.counts - larger.counts).total() <= 0.1 * len(layer.text)

@@ -1,0 +1,184 @@
+"""The cadence method on synthetic traces: generated ones, and bare kernel sequences written out here."""
+
+import json
+
+import pytest
+
+from random_cases import try_case
+from support.product import guides_of, label
+from synthetic import Capture, Damage, Model, damage, generate, judge
+
+GRAPHS = Capture(passes=("graph",) * 3, module_scopes=False)
+ATTENTION, MLP = "norm qkv rope attention out ", "norm up act down "
+LAYER, MOE = ATTENTION + MLP, ATTENTION + "norm router topk experts act experts combine "
+LINEAR = "norm in conv scan out " + MLP
+HEAD = "norm head sample "
+
+
+def labelled(trace, tmp_path, *flags):
+    output = tmp_path / "view.json"
+    done = label(trace.write(tmp_path / "run.json"), "--output", output, *flags)
+    return done, judge(trace, guides_of(output) if done.code == 0 else [])
+
+
+def write_kernels(path, names, *, graph_size=None):
+    """Kernels alone, all equally long, so that nothing but their order is evidence."""
+    events = [
+        {"ph": "X", "cat": "kernel", "name": name, "pid": 0, "tid": 7, "ts": 1000 + 10 * at, "dur": 9}
+        | {"args": {"correlation": 1 + at // (graph_size or 1)}}
+        for at, name in enumerate(names.split())
+    ]
+    path.write_text(json.dumps({"traceEvents": events}))
+    return path
+
+
+def guide_starts(tmp_path, names, depth, **options):
+    """Each guide's number and the position of its first kernel; None for a refusal."""
+    output = tmp_path / f"view{depth}.json"
+    done = label(write_kernels(tmp_path / "run.json", names, **options), "--output", output, "--num-layers", depth)
+    assert done.code in (0, 3), done.stderr
+    return None if done.code else [(g["args"]["layer_id"], (g["ts"] - 1000) // 10) for g in guides_of(output)]
+
+
+STACKS = {
+    "uniform": [LAYER] * 8,
+    "three layers": [LAYER] * 3,
+    "one dense layer first": [LAYER] + [MOE] * 7,
+    "three dense layers first": [LAYER] * 3 + [MOE] * 9,
+    "dense and MoE in turn": [LAYER, MOE] * 6,
+    "alternating attention": [LAYER, LAYER.replace("attention", "sliding")] * 6,
+    "one global layer in six": ([LAYER] * 5 + [LAYER.replace("attention", "split combine")]) * 3,
+    "hybrid, three to one": ([LINEAR] * 3 + [LAYER]) * 4,
+    "hybrid, one to one": [LINEAR, LAYER] * 6,
+    "one norm a layer": ["norm qkv rope attention out up act down "] * 8,
+    "one name for every GEMM": ["norm gemm rope attention gemm norm gemm act gemm "] * 8,
+    "another first norm": [LAYER.replace("norm", "first_norm", 1)] + [LAYER] * 7,
+    "no cache write in the last layers": [LAYER.replace("rope", "rope cache")] * 8 + [LAYER] * 4,
+}
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+@pytest.mark.parametrize("layers", STACKS.values(), ids=STACKS)
+def test_only_the_true_depth_fits_and_each_guide_starts_at_its_norm(tmp_path, layers, passes):
+    names, expected = "", []
+    for _ in range(passes):
+        names += "prepare embed "
+        for number, layer in enumerate(layers):
+            expected.append((number, len(names.split())))
+            names += layer
+        names += HEAD
+    assert guide_starts(tmp_path, names, len(layers)) == expected
+    for wrong in sorted({*range(1, 2 * len(layers) + 2), passes * len(layers)} - {len(layers)}):
+        assert guide_starts(tmp_path, names, wrong) is None, wrong
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param(LAYER * 8, id="nothing before or after"),
+        pytest.param(LAYER * 8 + HEAD, id="no start"),
+        pytest.param("embed " + LAYER * 8, id="no end"),
+        pytest.param(LAYER * 5 + HEAD + "embed " + LAYER * 3, id="two part passes"),
+        pytest.param(("embed " + LAYER * 4 + HEAD) * 2, id="two whole passes"),
+        pytest.param(("embed " + LAYER * 3 + HEAD) * 8, id="eight whole passes"),
+        pytest.param("embed " + LAYER * 7 + HEAD + "embed fuse " + LAYER + HEAD, id="a target and its draft"),
+        pytest.param("embed embed " + (ATTENTION * 2 + MLP * 2) * 4 + HEAD * 2, id="micro-batches by halves"),
+        pytest.param("embed embed " + LAYER * 8 + HEAD * 2, id="micro-batches by layers"),
+        pytest.param("loss " + "down_dgrad act_bwd up_dgrad norm_bwd attention_bwd norm_bwd " * 8 + "adam", id="back"),
+    ],
+)
+def test_a_count_of_eight_is_not_eight_layers(tmp_path, names):
+    assert guide_starts(tmp_path, names, 8) is None
+
+
+def test_equal_replays_back_to_back_are_passes(tmp_path):
+    size = 6 * len(LAYER.split())
+    starts = guide_starts(tmp_path, LAYER * 18, 6, graph_size=size)
+    # The first replay has no recorded launch and opens the capture, so it may be the end of a longer one.
+    assert starts == [(at % 6, at * size // 6) for at in range(6, 18)]
+    assert guide_starts(tmp_path, LAYER * 18, 18, graph_size=size) is None
+
+
+@pytest.mark.parametrize("launch", ["eager", "graph", "piecewise"])
+@pytest.mark.parametrize("layout", ["uniform", "moe", "dense_then_moe", "alternating", "hybrid", "parallel"])
+def test_every_layout_and_launch_mode(tmp_path, layout, launch):
+    model = Model(depth=12, layout=layout, side_stream=True, communication=True, opaque_names=True)
+    capture = Capture(passes=(launch,) * 2, module_scopes=False, scatter_streams=5, own_stream_overlap=0.1)
+    _, verdict = labelled(generate(model, capture, seed=1), tmp_path, "--num-layers", 12)
+    assert (verdict.guides, verdict.faults, verdict.unlabelled) == (24, [], [])
+    assert verdict.share >= 0.9
+
+
+def test_without_a_depth_it_lists_candidates_and_picks_none(tmp_path):
+    done, _ = labelled(generate(Model(depth=10), GRAPHS, seed=1), tmp_path, "--json")
+    assert done.code == 3
+    assert [(c["depth"], c["runs"], bool(c["kernels"])) for c in done.summary["candidate_depths"]] == [(10, 3, True)]
+    assert "--config" in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
+
+
+def test_a_scoped_prefill_gives_the_depth_of_graph_decode(tmp_path):
+    trace = generate(Model(depth=8), Capture(passes=("eager", "graph", "graph"), prefills=1), seed=1)
+    _, verdict = labelled(trace, tmp_path)
+    assert (verdict.faults, verdict.unlabelled) == ([], [])
+    firsts = [guide["args"] for guide in guides_of(tmp_path / "view.json") if guide["name"] == "L0"]
+    assert [(args["pass_index"], args["method"]) for args in firsts] == [(0, "scopes"), (1, "cadence"), (2, "cadence")]
+
+
+@pytest.mark.parametrize("steps", ["none", "vllm", "sglang"])
+def test_draft_passes_get_no_guides_and_are_mentioned(tmp_path, steps):
+    capture = Capture(passes=("graph",) * 3, module_scopes=False, draft_steps=3, step_style=steps)
+    done, verdict = labelled(generate(Model(depth=16), capture, seed=1), tmp_path, "--num-layers", 16)
+    assert (verdict.guides, verdict.faults) == (48, [])
+    assert "draft" in done.stdout
+
+
+@pytest.mark.parametrize("activities", ["both", "gpu"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_backward_pass_is_not_labelled_as_forward(tmp_path, activities, recompute):
+    capture = Capture(module_scopes=False, prefills=2, training=True, recompute=recompute, activities=activities)
+    _, verdict = labelled(generate(Model(depth=12, opaque_names=True), capture, seed=1), tmp_path, "--num-layers", 12)
+    assert (verdict.guides, verdict.faults) == (24, [])
+
+
+@pytest.mark.parametrize("harm", ["opens", "closes", "loses"])
+def test_a_damaged_pass_is_left_out_beside_its_whole_neighbours(tmp_path, harm):
+    whole = generate(Model(depth=12), GRAPHS, seed=1)
+    first = whole.index_of(1, layer=3)
+    harms = {
+        "opens": Damage(start=whole.index_of(0, layer=3)),
+        "closes": Damage(stop=whole.index_of(2, layer=8)),
+        "loses": Damage(lost=((first, whole.index_of(1, layer=5) - first),)),
+    }
+    done, verdict = labelled(damage(whole, harms[harm]), tmp_path, "--num-layers", 12, "--json")
+    assert (verdict.guides, verdict.faults, verdict.unlabelled) == (24, [], [])
+    assert done.summary["passes_left_out"] == 1
+
+
+def test_lost_layers_do_not_make_a_shallower_model(tmp_path):
+    whole = generate(Model(depth=12), Capture(passes=("graph",), module_scopes=False), seed=1)
+    first = whole.index_of(0, layer=3)
+    trace = damage(whole, Damage(lost=((first, whole.index_of(0, layer=5) - first),)))
+    done, _ = labelled(trace, tmp_path, "--num-layers", 10)
+    assert done.code == 3
+    assert "idle" in done.stderr
+
+
+def test_a_later_stage_needs_its_own_depth_and_first_layer(tmp_path):
+    trace = generate(Model(depth=8, first_layer=16), GRAPHS, seed=1)
+    (tmp_path / "config.json").write_text('{"num_hidden_layers": 24}')
+    for flags in (["--config", tmp_path], ["--num-layers", 8]):
+        done, _ = labelled(trace, tmp_path, *flags)
+        assert done.code == 3
+        assert "--first-layer" in done.stderr
+    _, verdict = labelled(trace, tmp_path, "--num-layers", 8, "--first-layer", 16)
+    assert (verdict.guides, verdict.faults) == (24, [])
+
+
+@pytest.mark.parametrize("first_seed", range(0, 300, 50))
+def test_random_cases_have_no_wrong_label_and_whole_passes_are_labelled(first_seed):
+    results = [try_case(seed) for seed in range(first_seed, first_seed + 50)]
+    assert [(result.seed, result.faults) for result in results if result.faults] == []
+    # Draft steps nearly as many as a shallow target's layers can hide its ends; references/results.md counts these.
+    assert [result.seed for result in results if result.missed and not result.has_drafts] == []
+    assert sum(result.labelled for result in results) >= 15
