@@ -38,15 +38,15 @@ def label_folder(options: argparse.Namespace) -> Outcome:
     folder = options.output or options.trace
     if folder.exists() and not folder.is_dir():
         raise LayerTrackError(f"{folder} is a file. When --trace is a folder, --output is a folder too.")
-    created = not options.check and not folder.exists()
+    created = [] if options.check else [path for path in (folder, *folder.parents) if not path.exists()]
     if created:
         folder.mkdir(parents=True)
     try:
         results = sorted(_in_parallel([_options_for(path, folder, options) for path in traces]), key=_result_order)
     finally:
-        if created:
+        for path in created:
             with suppress(OSError):
-                folder.rmdir()  # only succeeds if nothing was written
+                path.rmdir()  # only succeeds if nothing was written
     if all(result["status"] == "skipped" for result in results):
         why = "".join(f"\n  {result['message']}" for result in results[:4])
         raise LayerTrackError(

@@ -80,7 +80,8 @@ def _against_proven(
     reach = _KERNELS_BEFORE_LAYER + home.uncertain_kernels
     for claimed, anchor in enumerate(anchors):
         at = bisect_left(kernels, anchor.start_ns, key=attrgetter("start_ns"))
-        near = [anchor, *kernels[max(at - home.uncertain_kernels, 0) : at + reach + 1]]
+        # No allowance the other way: from the next layer's first kernel, a guide would cover only that layer.
+        near = [anchor, *kernels[at : at + reach + 1]]
         if not any(owners.get(kernel) == (home, claimed) for kernel in near):
             found, layer_id = owners.get(anchor, (None, 0))
             place = f"in L{layer_id}" if found is home else "outside the pass that holds the other anchors"

@@ -13,6 +13,7 @@ from layertrack.view.guides import Guide
 OUTLIER_RATIO = 1.15
 _IDLE = "GPU idle time"
 _LIGHT_SHARE = 0.025
+_PART_SHARE = 0.1
 
 
 @dataclass(slots=True, eq=False)
@@ -122,11 +123,21 @@ def _kinds(make_ups: dict[int, Counter[str]], times_ns: dict[int, dict[str, int]
         differs_alone = len(layer_ids) == 1 and share >= (0.7 if len(nearest) > 1 else 0.85)
         # A compiler gives small kernels new names from layer to layer; only a heavy difference makes a kind.
         pair = [times_ns[layer_ids[0]], times_ns[nearest[0]]] if share >= 0.75 else []
-        if differs_alone or (pair and max(_own_share(*pair), _own_share(*pair[::-1])) < _LIGHT_SHARE):
+        if differs_alone and _swaps_a_part(times_ns[layer_ids[0]], times_ns[nearest[0]]):
+            kinds.append(list(layer_ids))
+        elif differs_alone or (pair and max(_own_share(*pair), _own_share(*pair[::-1])) < _LIGHT_SHARE):
             nearest += layer_ids
         else:
             kinds.append(list(layer_ids))
     return {_letter(at): sorted(kind) for at, kind in enumerate(sorted(kinds, key=min))}
+
+
+def _swaps_a_part(first_ns: dict[str, int], second_ns: dict[str, int]) -> bool:
+    """Each has several kernels that the other lacks, and they matter: full attention among linear, say."""
+    return all(
+        len(own.keys() - other.keys()) >= 3 and _own_share(own, other) >= _PART_SHARE
+        for own, other in ((first_ns, second_ns), (second_ns, first_ns))
+    )
 
 
 def _own_share(times_ns: dict[str, int], other: dict[str, int]) -> float:

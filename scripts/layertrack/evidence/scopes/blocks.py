@@ -12,6 +12,9 @@ from layertrack.evidence.scopes.tree import Node
 _PRIMITIVE = re.compile(r"(?:Linear|Conv(?:Transpose)?|Norm|Embedding|Dropout|Pool|Head)(?:\d[dD])?$")
 # The last word of a class: Layer in Qwen3DecoderLayer, Block2D in UpDecoderBlock2D
 _LAST_WORD = re.compile(r"[A-Z]+[a-z]*(?:\d[dD])?$")
+# Modules that change the shape of what passes between layers
+_CONNECTOR = re.compile(r"(?:Merg(?:er|ing)|(?:Down|Up)sampl(?:er?|ing)|Adapter|Projector)(?:\d[dD])?$")
+_ATTENTION = re.compile(r"Attention|Attn")
 
 
 def choose_blocks(parent: Node) -> list[Node]:
@@ -34,14 +37,31 @@ def choose_blocks(parent: Node) -> list[Node]:
 
 def identities(blocks: list[Node]) -> list[str]:
     """Classes made on the fly (FSDP2) number every layer _0; there the first child tells them apart."""
-    names = [block.scope.name for block in blocks]
-    if len(set(names)) > 1:
-        return names
-    return [name + "".join(c.scope.name for c in block.children[:1]) for name, block in zip(names, blocks, strict=True)]
+    openers: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+    for block in blocks:
+        for child in block.children[:1]:
+            openers[block.scope.name, child.own_class].add(child.scope.name)
+    # One instance may open with another class from call to call, as a model does with and without an image.
+    shared = {name for (name, _), instances in openers.items() if len(instances) > 1}
+    return [
+        block.scope.name + (block.children[0].scope.name if block.children and block.scope.name in shared else "")
+        for block in blocks
+    ]
 
 
 def are_kin(first: Node, second: Node) -> bool:
     return _last_word(first) == _last_word(second) or bool(_composite_parts(first) & _composite_parts(second))
+
+
+def is_attention(node: Node) -> bool:
+    return bool(_ATTENTION.search(node.own_class)) and not _PRIMITIVE.search(node.own_class)
+
+
+def plainer_blocks(blocks: list[Node]) -> set[Node]:
+    """Blocks of a rarer class that is made of bricks alone, where the others are made of modules such as attention."""
+    composite = {block.module_class for block in blocks if _composite_parts(block)}
+    plain = {block for block in blocks if block.module_class not in composite}
+    return plain if 2 * len(plain) <= len(blocks) else set()
 
 
 def _instances(nodes: list[Node]) -> int:
@@ -65,8 +85,12 @@ def _belongs(nodes: list[Node], blocks: list[Node], typical_weight: float, paren
         return False  # a tower or a prediction head with layers of its own
     if any(_composite_parts(node) & _composite_parts(sample) for sample in samples.values()):
         return True
+    if _CONNECTOR.search(node.module_class):
+        return False
     share = node.weight / typical_weight
     same_word = any(_last_word(node) == _last_word(sample) for sample in samples.values())
+    if same_word and any(map(is_attention, node.core.children)):
+        return True  # however light: a dense layer launches a fraction of what its neighbours' experts do
     first_ns, last_ns = blocks[0].scope.start_ns, blocks[-1].scope.start_ns
     # What recurs as one instance between runs (a sampler, say) lies between passes, not between layers.
     is_own_kind = _instances(nodes) > 1 or (len(nodes) == 1 and parent.is_module)

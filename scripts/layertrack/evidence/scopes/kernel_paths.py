@@ -8,7 +8,7 @@ from collections.abc import Collection
 from layertrack.evidence.host import Host
 from layertrack.evidence.model import Findings, Layer, Pass
 from layertrack.evidence.scopes.numbered import layer_number
-from layertrack.evidence.scopes.run import END_NOT_SHOWN
+from layertrack.evidence.scopes.run import END_NOT_SHOWN, START_NOT_SHOWN
 from layertrack.trace.index import Gpu, GpuEvent, RowId
 
 Run = dict[int, list[GpuEvent]]
@@ -25,11 +25,21 @@ def passes_from_paths(gpu: Gpu, host: Host, taken: Collection[GpuEvent], depths:
             found = Pass(gpu.pid, stack, "scopes", layers, len(layers), evidence, phase, recorded_first_layer=lowest)
             if len(run) < highest - lowest + 1:
                 findings.leave_out(found, f"only {len(run)} of layers {lowest} to {highest} are in the capture")
-            elif gpu.work[-1] in layers[-1].work and len(layers) not in depths and len(runs) == 1:
+            elif gpu.work[0] in run[lowest] and _is_short(run, lowest, runs):
+                findings.leave_out(found, START_NOT_SHOWN)
+            elif gpu.work[-1] in run[highest] and (
+                _is_short(run, highest, runs) or (len(layers) not in depths and len(runs) == 1)
+            ):
                 findings.leave_out(found, END_NOT_SHOWN)
             else:
                 findings.passes.append(found)
     return findings
+
+
+def _is_short(run: Run, number: int, runs: list[Run]) -> bool:
+    """Whether that layer has fewer kernels than it has in any other pass, or than any other layer has."""
+    same = [other[number] for other in runs if other is not run and number in other and len(other) == len(run)]
+    return len(run[number]) < min(map(len, same or [work for other, work in run.items() if other != number]))
 
 
 def _runs(gpu: Gpu, host: Host, taken: Collection[GpuEvent]) -> dict[str, list[Run]]:

@@ -8,13 +8,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from layertrack.evidence.host import HostThread, step_phase
-from layertrack.evidence.scopes.blocks import are_kin, choose_blocks, identities
+from layertrack.evidence.host import HostThread, launches_between, step_phase
+from layertrack.evidence.scopes.blocks import are_kin, choose_blocks, identities, is_attention, plainer_blocks
 from layertrack.evidence.scopes.run import END_NOT_SHOWN, START_NOT_SHOWN, Block, ScopedRun
 from layertrack.evidence.scopes.tree import Node, build_tree
-from layertrack.trace.index import MODULE_PREFIX
+from layertrack.trace.index import MODULE_PREFIX, Scope
 
 _DEEPEST_SEARCH = 60
+_DEPTH_SETTLES = "the model's depth (--config) settles that"
 
 
 @dataclass
@@ -39,7 +40,7 @@ def module_runs(host: HostThread, depths: Collection[int], *, on_gpu: bool) -> l
         if (siblings.parent.own_class, siblings.blocks[0].own_class) not in inner
         and (siblings.parent.is_module or siblings.blocks[0].module_class not in inner_classes)
     ]
-    return [_with_parts_joined(as_run(siblings, host), siblings.blocks, depths) for siblings in outer]
+    return [_settled(as_run(siblings, host), siblings.blocks, depths) for siblings in outer]
 
 
 def module_tree(host: HostThread, *, on_gpu: bool) -> Node:
@@ -70,11 +71,14 @@ class _Search:
 
     def _are_whole_models(self, blocks: list[Node], parent: Node, level: int) -> bool:
         """Two text encoders, or a draft and its target, can be siblings of one class."""
-        distinct = list({block.scope.name: block for block in blocks}.values())
+        distinct = list(dict(zip(identities(blocks), blocks, strict=True)).values())
         for block in distinct[:4]:
             for inner in self.under(block, level):
-                if any("Embed" in node.own_class for node in block.descendants() if _ends_before(node, inner)):
+                earlier = [node for node in block.descendants() if _ends_before(node, inner)]
+                if any("Embed" in node.own_class for node in earlier):
                     return True
+                if any(map(is_attention, block.core.children)):
+                    continue  # what repeats beside attention is part of a layer, as experts are
                 is_deep = any(part.children for part in inner.blocks[0].core.children)
                 if len(inner.blocks) > len(distinct) and len(distinct) <= 4 and (is_deep or not parent.is_module):
                     return True
@@ -120,8 +124,8 @@ def as_run(siblings: Siblings, host: HostThread) -> ScopedRun:
     nodes, parent = siblings.blocks, siblings.parent
     classes = Counter(node.module_class for node in nodes)
     blocks = [
-        Block(node.scope.start_ns, node.scope.end_ns, [name, *node.wrapped_names()[1:]])
-        for node, name in zip(nodes, identities(nodes) if len(nodes) > 1 else [nodes[0].scope.name], strict=True)
+        Block(node.scope.start_ns, node.scope.end_ns, [name, *node.wrapped_names()[1:], *node.part_names()])
+        for node, name in zip(nodes, identities(nodes), strict=True)
     ]
     place = f" under {parent.own_class}" if parent.is_module else ""
     return ScopedRun(
@@ -135,39 +139,87 @@ def as_run(siblings: Siblings, host: HostThread) -> ScopedRun:
 
 
 def _fault(siblings: Siblings, host: HostThread) -> str | None:
-    parent, first, last = siblings.parent, siblings.blocks[0], siblings.blocks[-1]
-    parts = {node.own_class for block in (first, last) for node in block.descendants()}
-    is_whole = parent.parent is not None and not host.is_cut(parent.scope)
-    # A tool that trims a trace clips the scopes that cross its edges to one instant.
-    opens = is_whole and parent.scope.start_ns < first.scope.start_ns
-    closes = is_whole and (last.scope.end_ns < parent.scope.end_ns or last.weight >= first.weight)
-    if not parent.is_module and any(node.children and node.own_class in parts for node in siblings.before):
-        opens = False  # the remains of a layer come first
-    if host.is_cut(first.scope) or not (opens or any(node.own_class not in parts for node in siblings.before)):
+    samples = {block.module_class: block for block in siblings.blocks}
+    parts = {node.own_class for block in (siblings.blocks[0], *samples.values()) for node in block.descendants()}
+    if not _start_is_shown(siblings, parts, host):
         return START_NOT_SHOWN
-    # The next layer's first norm looks like the final norm, until something that no layer holds follows.
-    ended = any(node.own_class not in parts for node in siblings.after) or (
-        parent.parent is None and any(node.scope.end_ns < host.last_switch_ns for node in siblings.after)
-    )
-    if host.is_cut(last.scope) or not (closes or ended):
-        return END_NOT_SHOWN
-    return None
+    return None if _end_is_shown(siblings, parts, host) else END_NOT_SHOWN
 
 
-def _with_parts_joined(run: ScopedRun, nodes: list[Node], depths: Collection[int]) -> ScopedRun:
-    """Attention, FeedForward, Attention, FeedForward, ... may be layers or halves of layers."""
-    classes = [node.module_class for node in nodes]
-    period = len(set(classes))
-    takes_turns = period > 1 and classes == classes[:period] * (len(nodes) // period)
-    if not takes_turns or len(nodes) in depths or all(are_kin(*pair) for pair in pairwise(nodes[:period])):
-        return run
-    if len(nodes) // period in depths:
-        firsts, lasts = run.blocks[::period], run.blocks[period - 1 :: period]
-        run.blocks = [Block(a.start_ns, b.end_ns, a.names) for a, b in zip(firsts, lasts, strict=True)]
-        run.evidence += f", {period} to a layer"
-    else:
-        run.fault = run.fault or (
-            f"its {' and '.join(classes[:period])} scopes take turns, and may be layers or parts of layers; "
-            "the model's depth (--config) settles that"
+def _start_is_shown(siblings: Siblings, parts: set[str], host: HostThread) -> bool:
+    parent, first, before = siblings.parent, siblings.blocks[0], siblings.before
+    if host.is_cut(first.scope):
+        return False
+    if parent.parent and not host.is_cut(parent.scope) and parent.scope.start_ns < first.scope.start_ns:
+        # A tool that trims a trace clips the scopes that cross its edges to one instant.
+        edge_ns = host.thread.scopes[0].start_ns
+        is_clipped = edge_ns == parent.scope.start_ns and (
+            any(node.scope.start_ns == edge_ns for node in before)
+            or (parent.parent.scope.start_ns == edge_ns and not _launches(host, edge_ns, first.scope.start_ns))
         )
+        has_remains = not parent.is_module and any(node.children and node.own_class in parts for node in before)
+        if not is_clipped and not has_remains:
+            return True
+    strangers = [node for node in before if node.own_class not in parts and not host.is_cut(node.scope)]
+    if not strangers or any("Embed" in node.own_class or not node.is_module for node in strangers):
+        return bool(strangers)
+    # At the capture's edge, a stranger may be what is left of a first layer of another kind.
+    follows_profiler_start = not parent.parent and host.is_cut(Scope(parent.scope.start_ns, first.scope.start_ns, ""))
+    is_inside_capture = before[0] is not parent.children[0] or follows_profiler_start
+    return is_inside_capture or (len(strangers) == len(before) and not any(node.children for node in before))
+
+
+def _end_is_shown(siblings: Siblings, parts: set[str], host: HostThread) -> bool:
+    parent, first, last, after = siblings.parent, siblings.blocks[0], siblings.blocks[-1], siblings.after
+    if host.is_cut(last.scope):
+        return False
+    if parent.parent and not host.is_cut(parent.scope):
+        edge_ns = parent.scope.end_ns
+        is_clipped = (
+            parent.parent.scope.end_ns == edge_ns >= host.thread.scopes[-1].start_ns
+            and not _launches(host, last.scope.end_ns, edge_ns)
+            and not after
+        )
+        if not is_clipped and (last.scope.end_ns < edge_ns or last.weight >= first.weight):
+            return True
+    # The next layer's first norm looks like the final norm, until something that no layer holds follows.
+    return any(node.own_class not in parts and not host.is_cut(node.scope) for node in after) or (
+        parent.parent is None and any(node.scope.end_ns < host.last_switch_ns for node in after)
+    )
+
+
+def _launches(host: HostThread, start_ns: int, end_ns: int) -> bool:
+    return any(call.work for call in launches_between(host.thread, start_ns, end_ns))
+
+
+def _settled(run: ScopedRun, nodes: list[Node], depths: Collection[int]) -> ScopedRun:
+    """Where the blocks can be read as layers in two ways, only a stated depth chooses."""
+    if len(nodes) in depths:
+        return run
+    if (period := _turns(nodes)) > 1:
+        if len(nodes) // period in depths:
+            groups = [run.blocks[at : at + period] for at in range(0, len(nodes), period)]
+            run.blocks = [Block(g[0].start_ns, g[-1].end_ns, [n for b in g for n in b.names]) for g in groups]
+            run.evidence += f", {period} to a layer"
+        else:
+            classes = " and ".join(dict.fromkeys(node.module_class for node in nodes))
+            doubt = f"its {classes} scopes take turns, and may be layers or parts of layers"
+            run.fault = run.fault or f"{doubt}; {_DEPTH_SETTLES}"
+    elif plain := plainer_blocks(nodes):
+        classes = " and ".join(sorted({node.module_class for node in plain}))
+        if len(nodes) - len(plain) in depths:
+            run.blocks = [block for block, node in zip(run.blocks, nodes, strict=True) if node not in plain]
+            run.evidence += f", less the {len(plain)} {classes}"
+        else:
+            run.fault = run.fault or f"its {classes} scopes may or may not count as layers; {_DEPTH_SETTLES}"
     return run
+
+
+def _turns(nodes: list[Node]) -> int:
+    """How many unlike blocks take turns: 2 in Attention, FeedForward, Mamba, FeedForward, ..."""
+    classes = [node.module_class for node in nodes]
+    for period in range(2, len(set(classes)) + 1):
+        places = [set(classes[at::period]) for at in range(period)]
+        if len(nodes) % period == 0 and len(nodes) > period and sum(map(len, places)) == len(set(classes)):
+            return 1 if all(are_kin(*pair) for pair in pairwise(nodes[:period])) else period
+    return 1

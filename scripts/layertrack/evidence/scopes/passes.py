@@ -11,7 +11,7 @@ from layertrack.evidence.model import Layer, LeftOut, Pass
 from layertrack.evidence.scopes.chosen import chosen_runs, matches
 from layertrack.evidence.scopes.modules import module_runs
 from layertrack.evidence.scopes.numbered import numbered_runs
-from layertrack.evidence.scopes.run import ScopedRun
+from layertrack.evidence.scopes.run import END_NOT_SHOWN, START_NOT_SHOWN, ScopedRun
 from layertrack.trace.index import GpuEvent, RowId
 
 GRAPH_CAPTURE = (
@@ -44,21 +44,41 @@ def _runs_on(
     if pattern:
         scopes = [scope for scope in thread.forward_scopes if matches(pattern, scope.name)]
         return numbered_runs(thread, scopes, chosen=True) or chosen_runs(thread, pattern, depths, on_gpu=on_gpu)
-    # Where both cover one pass the annotations win: they know a pipeline stage's true numbers.
     numbered = numbered_runs(thread, thread.forward_scopes, chosen=False)
-    covered = Spans((run.start_ns, run.end_ns, run) for run in numbered if len(run.blocks) > 1)
-    unnumbered = []
-    for run in module_runs(thread, depths, on_gpu=on_gpu):
-        middle = run.blocks[len(run.blocks) // 2]
-        twin = covered.at((middle.start_ns + middle.end_ns) // 2)
+    return _reconciled(numbered, module_runs(thread, depths, on_gpu=on_gpu))
+
+
+def _reconciled(numbered: list[ScopedRun], by_modules: list[ScopedRun]) -> list[ScopedRun]:
+    """Where both cover one pass the annotations win: they know a pipeline stage's true numbers."""
+    annotated = Spans(
+        (block.start_ns, block.end_ns, (run, at))
+        for run in numbered
+        if len(run.blocks) > 1
+        for at, block in enumerate(run.blocks)
+    )
+    kept: list[ScopedRun] = []
+    overruled: set[ScopedRun] = set()
+    inside_one: defaultdict[tuple[ScopedRun, str], dict[int, list[ScopedRun]]] = defaultdict(dict)
+    for run in by_modules:
+        places = [annotated.at((block.start_ns + block.end_ns) // 2) for block in run.blocks]
+        twin, at = next(filter(None, places), (None, 0))
         if not twin:
-            unnumbered.append(run)
+            kept.append(run)
+        elif len(set(places)) == 1 and len(places) > 1:
+            inside_one[twin, run.identities()[0]].setdefault(at, []).append(run)
+        elif None in places and len(twin.blocks) < len(run.blocks) and not run.fault:
+            overruled.add(twin)  # only some layers were annotated
+            kept.append(run)
         elif not twin.recorded_first_layer:
-            twin.has_embedding, twin.fault = run.has_embedding, twin.fault or run.fault
-        if twin and len(twin.blocks) < len(run.blocks) and twin in numbered and not run.fault:
-            numbered.remove(twin)  # only some layers were annotated
-            unnumbered.append(run)
-    return numbered + unnumbered
+            doubts_only_the_blocks = None not in places and run.fault not in (START_NOT_SHOWN, END_NOT_SHOWN)
+            twin.has_embedding = run.has_embedding
+            twin.fault = twin.fault or (None if doubts_only_the_blocks else run.fault)
+    # Other modules in each annotation are a layer's parts. The same ones in each are a pass.
+    for (twin, _), by_position in inside_one.items():
+        if len(by_position) > 1:
+            overruled.add(twin)
+            kept += [run for runs in by_position.values() for run in runs]
+    return [run for run in numbered if run not in overruled] + kept
 
 
 def _stacks(runs: list[ScopedRun]) -> list[list[ScopedRun]]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from layertrack.evidence.host import Host, HostThread, Spans, outermost
@@ -34,7 +34,7 @@ def training_passes(host: Host, forward: Mapping[ScopedRun, list[Pass]]) -> Find
         if not thread.thread.backward_ops or not runs:
             continue
         origins = _origins(host, thread)
-        recomputed = list(_recomputed(thread, runs, origins, first_run))
+        recomputed = _parts_joined(_recomputed(thread, runs, origins, first_run), thread)
         # Reentrant checkpointing differentiates the recomputed operators, not the first ones.
         owners = {**first_run, row: Spans(spans[row] + recomputed)}
         backward = [
@@ -79,9 +79,11 @@ def _recomputed(
 ) -> Iterator[Span]:
     places: defaultdict[str, list[Owner]] = defaultdict(list)
     for run in runs:
+        users = Counter(name for block in run.blocks for name in set(block.names))
         for at, block in enumerate(run.blocks):
-            for name in block.names:
-                places[name].append((run, at))
+            for name in set(block.names):
+                if users[name] == 1:  # a module that several layers share tells nothing
+                    places[name].append((run, at))
 
     def name_of(scope_name: str) -> str:
         return identity(*found) if (found := layer_number(scope_name)) else scope_name
@@ -99,6 +101,16 @@ def _recomputed(
         else:
             match = [place for place in candidates if place[0].start_ns < scope.start_ns][-1:]
         yield from ((scope.start_ns, scope.end_ns, place) for place in match)
+
+
+def _parts_joined(spans: Iterable[Span], thread: HostThread) -> list[Span]:
+    """A layer that checkpoints its own body runs its parts again, but not its scope."""
+    joined: list[Span] = []
+    for start_ns, end_ns, owner in spans:
+        if joined and joined[-1][2] == owner and thread.backward.at(joined[-1][0]) is thread.backward.at(start_ns):
+            start_ns = joined.pop()[0]
+        joined.append((start_ns, end_ns, owner))
+    return joined
 
 
 def _passes(

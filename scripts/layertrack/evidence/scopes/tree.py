@@ -61,6 +61,9 @@ class Node:
     def wrapped_names(self) -> list[str]:
         return [self.scope.name] + ([] if self.core is self else self.children[0].wrapped_names())
 
+    def part_names(self) -> list[str]:
+        return [child.scope.name for child in self.core.children]
+
     def descendants(self) -> Iterator[Node]:
         pending = list(self.children)
         while pending:
