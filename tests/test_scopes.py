@@ -313,8 +313,9 @@ def test_each_gpu_of_a_merged_file_is_labelled_by_itself(tmp_path):
 
 
 @pytest.mark.parametrize("turns", ["layers", "halves"])
-def test_interleaved_micro_batches_are_not_one_pass(tmp_path, turns):
-    assert labelled(tmp_path, generate(Model(depth=4), Capture(micro_batches=turns)), "--num-layers", 4).refusal
+@pytest.mark.parametrize("flags", [(), ("--num-layers", 4)])
+def test_interleaved_micro_batches_are_not_one_pass(tmp_path, turns, flags):
+    assert labelled(tmp_path, generate(Model(depth=4), Capture(micro_batches=turns)), *flags).refusal
 
 
 def real_recording(folder, name, *flags):

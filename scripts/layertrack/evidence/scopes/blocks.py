@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from itertools import pairwise
 from statistics import median
 
 from layertrack.evidence.scopes.tree import Node
@@ -37,16 +38,21 @@ def choose_blocks(parent: Node) -> list[Node]:
 
 def identities(blocks: list[Node]) -> list[str]:
     """Classes made on the fly (FSDP2) number every layer _0; there the first child tells them apart."""
+    names = [block.scope.name for block in blocks]
+    if len(set(names)) > len({block.own_class for block in blocks}):
+        return names
     openers: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
     for block in blocks:
         for child in block.children[:1]:
             openers[block.scope.name, child.own_class].add(child.scope.name)
     # One instance may open with another class from call to call, as a model does with and without an image.
     shared = {name for (name, _), instances in openers.items() if len(instances) > 1}
-    return [
+    longer = [
         block.scope.name + (block.children[0].scope.name if block.children and block.scope.name in shared else "")
         for block in blocks
     ]
+    # So may one layer, where micro-batches take turns at its halves.
+    return names if any(a == b for a, b in pairwise(longer)) else longer
 
 
 def are_kin(first: Node, second: Node) -> bool:
