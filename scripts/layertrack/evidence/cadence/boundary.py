@@ -35,6 +35,8 @@ def place_boundaries(shape: Shape) -> Boundaries:
     kinds = [seam for seam, _ in Counter(seams).most_common()]
     outward_lead = text[positions[0] - len(shape.lead) : openers[0]][::-1]
     outward_tail = text[closers[-1] + 1 : positions[-1] + 1 + len(shape.tail)]
+    set_up = _set_up_in_first_layer(outward_lead, kinds[0][::-1], shape)
+    outward_lead = outward_lead[: set_up.start] + outward_lead[set_up.stop :]
     opens = {seam: _matched(outward_lead, seam[::-1], shape) for seam in kinds}
     closes = {seam: _matched(outward_tail, seam, shape) for seam in kinds}
     model = max(kinds, key=lambda seam: min(opens[seam] + closes[seam] - len(seam), 0) + opens[seam] + closes[seam])
@@ -44,7 +46,8 @@ def place_boundaries(shape: Shape) -> Boundaries:
         cut -= 1
     cuts = {seam: _same_place(model, cut, seam) for seam in kinds}
     first_like, last_like = max(kinds, key=opens.__getitem__), max(kinds, key=closes.__getitem__)
-    start = openers[0] - _layer_part(outward_lead, len(first_like) - cuts[first_like], shape, keep_one=differs)
+    opening = _layer_part(outward_lead, len(first_like) - cuts[first_like], shape, keep_one=differs)
+    start = openers[0] - opening - len(set_up) * (opening > set_up.start)
     end = closers[-1] + 1 + _layer_part(outward_tail, cuts[last_like], shape, keep_one=False)
     edges = [start, *(closer + 1 + cuts[seam] for closer, seam in zip(closers, seams, strict=False)), end]
     meet = opens[model] + closes[model] >= len(model) or uncertain <= max(0.4 * len(shape.kinds[0].text), 3)
@@ -90,6 +93,18 @@ def _matched(outward: str, seam: str, shape: Shape) -> int:
             break
         at = max(at, hit + 1)
     return sure
+
+
+def _set_up_in_first_layer(outward: str, seam: str, shape: Shape) -> range:
+    """Work that only the first layer does, such as a position bias, beyond which the lead matches the seam again."""
+    matched = _matched(outward, seam, shape)
+    rest = seam[matched:]
+    for length in range(len(rest), 3, -1):
+        if (resumes := outward.find(rest[:length], matched + 1)) >= 0:
+            # If more layer work lies beyond, this was the end of the pass before.
+            beyond = outward[resumes + length : resumes + length + 1]
+            return range(matched, resumes) if beyond and beyond not in shape.vocabulary else range(0)
+    return range(0)
 
 
 def _cut(shape: Shape, seam: str, opens: int, closes: int, outward_lead: str, outward_tail: str) -> tuple[int, int]:

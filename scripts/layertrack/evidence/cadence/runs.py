@@ -156,7 +156,7 @@ class Cadence:
             told_apart = sequence.kernels[position].launch and not same_launch
             if told_apart or earlier.stretch.region is not later.stretch.region or later.shape is earlier.shape:
                 continue
-            fits = earlier.depth == later.depth or (earlier.fault and earlier.depth < later.depth)
+            fits = earlier.depth == later.depth or (not earlier.start_shown_by and earlier.depth < later.depth)
             is_heavier = later.layer_time_ns() > 1.2 * earlier.layer_time_ns()
             is_longer = len(later.shape.kinds[0].text) >= 0.8 * len(earlier.shape.kinds[0].text)
             shared = set(later.landmark_codes()) & set(earlier.landmark_codes())

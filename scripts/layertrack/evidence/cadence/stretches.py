@@ -146,11 +146,13 @@ class Stretches:
         rare = frozenset(name for name in names if sum(count for other, count in others if name in other) < limit)
         if len(rare) < 2:
             return frozenset()
-        # A gap that lost kernels is no yardstick, so compare with those that recur, where any do.
+        # A gap of a kernel or two is no yardstick, nor is one that lost kernels: prefer those that recur.
+        others = [(other, count) for other, count in others if len(other) > 2 or 2 * count > len(nearby)]
         usual = [other for other, count in others if count > 1 and other != names]
         for other in usual or [other for other, _ in others]:
             added, replaced = len(rare - other), len(other - names)
-            if added >= max(2, 4 * replaced) or (added >= replaced + 3 and not recurs):
+            stands_alone = nearby.count(kind) == 1 and added > max(replaced, 4)
+            if added >= max(2, 4 * replaced) or (added >= replaced + 3 and not recurs) or stands_alone:
                 return rare - other
         return frozenset()
 
