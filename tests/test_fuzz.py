@@ -71,11 +71,12 @@ def mutated(data, rng):
 
 
 def is_sound_json(data):
+    """Valid, and with no escape that Perfetto trips over."""
     try:
         json.loads(data.decode(), parse_constant=int)  # int refuses NaN and Infinity
     except ValueError:
         return False
-    return not re.search(rb"\\u[dD]", data)
+    return not re.search(rb'\\u[dD]|\\\\"', data)
 
 
 def exit_code_of(seed, folder):
@@ -102,9 +103,9 @@ def exit_code_of(seed, folder):
     elif "--restore" in flags:
         assert view.read_bytes() == (FIXTURES / "format-1.source.json").read_bytes(), about
     else:
-        assert isinstance(document_of(view)["traceEvents"], list), about
+        assert all(isinstance(event, dict) for event in document_of(view)["traceEvents"]), about
         report = report_of(view)
-        assert not (is_sound_json(data) and report["repairs"]), about
+        assert not (is_sound_json(data) and report["repairs"].keys() - {"entry that is no event"}), about
         if report["restorable"]:
             assert restored(view) == plain_bytes(source), about
         else:

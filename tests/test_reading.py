@@ -3,12 +3,13 @@
 import gzip
 import itertools
 import json
+import re
 import tracemalloc
 from decimal import Decimal
 
 import pytest
 
-from layertrack.trace.mend import MAX_NESTING
+from layertrack.trace.mend import MAX_NESTING, MAX_REPAIRS
 from layertrack.trace.scanner import MAX_VALUE_BYTES
 from support.faults import FAULTS, document, frame, kernel
 from support.product import (
@@ -30,6 +31,7 @@ FORMS = {
     "bare-list-left-open.json": {"list left open": 1, "stray comma": 1},
     "byte-order-mark.json": {"byte order mark": 1},
     "crlf.json": {},
+    "entries-that-are-no-events.json": {"entry that is no event": 3},
     "float-ids.json": {},
     "gzip-named-json.json": {},
     "metadata-last.json": {},
@@ -43,6 +45,15 @@ ORIGIN = "_compact_gpu_track"
 
 def with_events(*events):
     return scoped_bytes().replace(b'"traceEvents": [', b'"traceEvents": [' + b"".join(e + b",\n" for e in events))
+
+
+def peak_bytes(action):
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def spans(view):
@@ -216,6 +227,29 @@ def test_brackets_in_a_string_are_not_nesting(tmp_path):
     assert event["name"] == "[{" * MAX_NESTING
 
 
+def test_escaped_quotes_do_not_hide_nesting(tmp_path):
+    deep = b'["\\"", "\\\\", ' + b"[" * MAX_NESTING + b"]" * MAX_NESTING + b', "\\""]'
+    assert "nested more than" in error_from(COMPACT, saved(tmp_path, document(kernel(note=deep))))
+
+
+@pytest.mark.parametrize("value", [b'"%b"' % bytes(10**6), b"[%b1]" % (b"inf," * 10**6)], ids=["zeros", "inf"])
+def test_a_value_that_is_all_faults_is_refused(tmp_path, value):
+    assert f"more than {MAX_REPAIRS:,} repairs" in error_from(COMPACT, saved(tmp_path, document(kernel(note=value))))
+
+
+def test_a_long_broken_string_of_spaces_does_not_hang(tmp_path):
+    name = '"a"' + " " * 200_000 + "b"
+    (event,) = kernels_in(
+        compacted(tmp_path, document(kernel(name=b'"%b"' % name.encode(), note=b'"%b"' % name.encode())))[0]
+    )
+    assert event["name"] == event["args"]["note"] == name
+
+
+def test_many_escapes_take_little_memory(tmp_path):
+    source = saved(tmp_path, document(kernel(name=b'"%b"' % (b"[" * 500 + b"\\n" * 250_000), note=b"inf")))
+    assert peak_bytes(lambda: compact_view(source)) < 12 * 2**20
+
+
 def test_an_event_just_under_the_size_limit_is_read(tmp_path):
     _, report = compacted(tmp_path, document(kernel(0, pad=MAX_VALUE_BYTES - 1000), kernel(1)))
     assert report["gpus"][0]["events"] == 2
@@ -225,11 +259,5 @@ def test_an_event_just_under_the_size_limit_is_read(tmp_path):
 def test_a_huge_event_is_refused_in_bounded_memory(tmp_path, opening):
     head = document(kernel(0), kernel(1, note=b"@")).partition(b"@")[0] + opening
     source = saved(tmp_path, gzip.compress(head) + gzip.compress(b"x" * MAX_VALUE_BYTES) * 64)
-    tracemalloc.start()
-    try:
-        message = error_from(COMPACT, source)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert "larger than 16 MiB" in message or "no clear end" in message
-    assert peak < 5 * MAX_VALUE_BYTES
+    assert re.search("larger than 16 MiB|no clear end", error_from(COMPACT, source))
+    assert peak_bytes(lambda: error_from(COMPACT, source)) < 5 * MAX_VALUE_BYTES

@@ -10,6 +10,7 @@ from layertrack.trace import scanner, source
 from layertrack.trace.mend import Unmendable, mend_value
 from layertrack.trace.skip import Skipper
 from support.faults import FAULTS, IN_NAMES, IN_VALUES, document, frame, kernel
+from support.perfetto import Perfetto
 from support.product import COMPACT, compact, compact_view, document_of, guides_of, labelled_view, restored
 from support.reading import DEPTH, FIXTURES, compacted, error_from, kernels_in, saved, scoped_bytes
 
@@ -201,3 +202,18 @@ def test_escapes_in_a_sound_string_stay_escapes_beside_a_broken_one(tmp_path):
     data = document(kernel(0, name=rb'"C:\my\new"', note=rb'"a\nb \\ud800 \"c\""'))
     (event,) = kernels_in(document_of(compact_view(saved(tmp_path, data))))
     assert (event["name"], event["args"]["note"]) == ("C:\\my\\new", 'a\nb \\ud800 "c"')
+
+
+@pytest.mark.perfetto
+def test_perfetto_loads_every_repair(tmp_path):
+    events = [kernel(n, **{key: FAULTS[kind].written}) for n, (kind, key) in enumerate(PLACES)]
+    with Perfetto(compact_view(saved(tmp_path, b"\xef\xbb\xbf[,null," + b",".join(events) + b","))) as perfetto:
+        assert perfetto.query("select count(*) n from slice") == [{"n": len(PLACES)}]
+
+
+@pytest.mark.perfetto
+def test_perfetto_loads_guides_whose_stack_ends_in_a_backslash(tmp_path):
+    view = labelled_view(saved(tmp_path, scoped_bytes().replace(b"DecoderLayer", rb"Block\\")))
+    assert {guide["args"]["stack"] for guide in guides_of(view)} == {"Block\\"}
+    with Perfetto(view) as perfetto:
+        assert perfetto.query("select count(*) n from slice where category = 'layer_guide'") == [{"n": DEPTH}]

@@ -103,9 +103,8 @@ def test_a_pipe_is_refused_without_waiting_on_it(tmp_path):
 def test_truncation_at_every_length_is_named_and_salvaged(tmp_path):
     data = document(*EVENTS, before=b'"schemaVersion": 1, ', after=b', "traceName": "t"').rstrip()
     ends = [data.index(event) + len(event) for event in EVENTS]
-    source = tmp_path / "cut.json"
     for length in range(1, len(data)):
-        source.write_bytes(data[:length])
+        source = saved(tmp_path, data[:length])
         whole = sum(end <= length for end in ends)
         with pytest.raises(LayerTrackError, match=f"truncated: .* byte {length:,}\\.") as caught:
             read_index(source)
@@ -116,30 +115,29 @@ def test_truncation_at_every_length_is_named_and_salvaged(tmp_path):
 
 def test_a_bare_list_cut_inside_an_event_is_not_closed_by_a_guess(tmp_path):
     last = kernel(1, note=rb'"say \"a\"}} and \"b\"}}]"')[:-1] + rb', "z": "\"c\"} d"}'
-    source = tmp_path / "cut.json"
     for length in range(1, len(last)):
-        source.write_bytes(b"[" + kernel(0) + b",\n" + last[:length])
+        source = saved(tmp_path, b"[" + kernel(0) + b",\n" + last[:length])
         with pytest.raises(LayerTrackError, match="truncated"):
             read_index(source)
 
 
 def test_gzip_cut_at_every_length_is_named(tmp_path):
-    packed, source = gzip.compress(document(*EVENTS), mtime=0), tmp_path / "cut.json.gz"
+    packed = gzip.compress(document(*EVENTS), mtime=0)
     for length in range(2, len(packed)):
-        source.write_bytes(packed[:length])
+        source = saved(tmp_path, packed[:length])
         with pytest.raises(LayerTrackError, match=f"gzip data is truncated: it stops at byte {length},"):
             read_index(source)
 
 
 def test_no_flipped_gzip_bit_goes_unnoticed(tmp_path):
     data = document(*EVENTS)
-    packed, source, rng = gzip.compress(data, mtime=0), tmp_path / "bad.json.gz", random.Random(1)
+    packed, rng = gzip.compress(data, mtime=0), random.Random(1)
     for at in range(10, len(packed)):
         flipped = packed[:at] + bytes([packed[at] ^ 1 << rng.randrange(8)]) + packed[at + 1 :]
         try:
             zlib.decompress(flipped, 31)
         except zlib.error:
-            source.write_bytes(flipped)
+            source = saved(tmp_path, flipped)
             with pytest.raises(LayerTrackError, match=r"corrupt|truncated"):
                 read_index(source)
 

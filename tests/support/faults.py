@@ -17,16 +17,19 @@ FAULTS = {
     # The writer escaped nothing, so \n and \u here are a backslash and a letter too.
     "single-backslashes": Fault(rb'"C:\my\new\util.py"', r"C:\my\new\util.py", {"single backslash": 3}),
     "backslash-at-the-end": Fault(b'"bin\\"', "bin\\", {"single backslash": 1}),
+    "escaped-backslash-at-the-end": Fault(rb'"C:\\bin\\"', "C:\\bin\\", {"backslash ending a string": 1}),
     "raw-newline": Fault(b'"a\r\nb"', "a\r\nb", {"control character": 2}),
     "control-bytes": Fault(b'"\x00\x1b[0m\\"\t"', '\x00\x1b[0m"\t', {"control character": 3}),
     "invalid-utf8": Fault(b'"\xe6\xa8\xa1\xff \xf0\x9f"', "模\ufffd \ufffd", {"invalid UTF-8": 2}),
     "surrogate-escapes": Fault(rb'"\ud83d\ude80 \udc80"', "🚀 \ufffd", {"surrogate escape": 2}),
     "bare-inf": Fault(b"inf", "inf", {"bare inf or nan": 1}),
-    "bare-infinity-and-nan": Fault(b"[-Infinity, NaN, -nan(ind)]", ["-Infinity", "NaN", "-nan(ind)"], {"bare inf or nan": 3}),
+    "bare-infinity-and-nan": Fault(
+        b"[-Infinity, NaN, -nan(ind)]", ["-Infinity", "NaN", "-nan(ind)"], {"bare inf or nan": 3}
+    ),
     "key-without-value": Fault(b"", None, {"key without a value": 1}),
     "comma-before-bracket": Fault(b'{"a": [1, 2,],}', {"a": [1, 2]}, {"stray comma": 2}),
     "sound-utf8": Fault('"模型/🚀.py"'.encode(), "模型/🚀.py", {}),
-}  # fmt: skip
+}
 IN_NAMES = [kind for kind, fault in FAULTS.items() if isinstance(fault.meant, str) and fault.written[:1] == b'"']
 IN_VALUES = [kind for kind, fault in FAULTS.items() if not fault.name_only]
 

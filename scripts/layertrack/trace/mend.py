@@ -10,22 +10,26 @@ import re
 from typing import NamedTuple
 
 MAX_NESTING = 400
+MAX_REPAIRS = 20_000  # in one value; more is a hole in the file, not a writer's fault
+# Perfetto takes any quote after a backslash as escaped, so a string cannot end in the usual two.
+LAST_BACKSLASH = "\\u005c"
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SCALAR = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?|true|false|null")
 _NOT_FINITE = re.compile(r"[-+]?(?:inf(?:inity)?|nan(?:\(\w*\))?)", re.IGNORECASE | re.ASCII)
-_ESCAPED_STRING = re.compile(r'"[^"\\]*(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})[^"\\]*)*')  # up to its closing quote
+# The regex engine keeps state for each repeat, so a long string is matched a piece at a time.
+_ESCAPED_TEXT = re.compile(r'[^"\\]*(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})[^"\\]*){0,1000}')
 # The text ends inside a string, or too soon after it to show that the string was whole.
-_CUT_SHORT = re.compile(r'(?:\\(?:u\w{0,3})?|"\s*(?:[}\]]\s*|,\s*(?:"[^"\n]*"?\s*)?)?)?\Z')
+_CUT_SHORT = re.compile(r'(?:\\(?:u\w{0,3})?|"\s*(?:[}\]]\s*|,\s*(?:"[^"\n]*(?:"\s*)?)?)?)?\Z')
 _NEEDS_A_LOOK = re.compile(r"[\x00-\x1f\x80-\xff]|\\u[dD][89a-fA-F]")
 _STRING_PART = re.compile(
     r"(?P<surrogate>\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\u[dD][89a-fA-F]\w\w)|\\.|[\x00-\x1f]|[\x80-\xff]+"
 )
 _RAW_STRING_PART = re.compile(r'["\\\x00-\x1f]|[\x80-\xff]+')
 _AFTER_KEY = r"\s*:"
-_AFTER_MEMBER = r'\s*(?:,\s*"(?:[^"\\\n]|\\.)*"\s*:|,?\s*}\s*(?:[,}\]]|\Z))'
+_AFTER_MEMBER = r'\s*(?:,\s*"(?:[^"\\\n]|\\.){0,10000}"\s*:|(?:,\s*)?}\s*(?:[,}\]]|\Z))'
 _AFTER_ITEM = r'\s*(?:,\s*[-"\[\]{\w]|\]\s*[,}\]])'
-_AFTER_TOP_VALUE = r'\s*(?:,\s*"[^"\n]*"\s*:|,?\s*}\s*\Z)'
+_AFTER_TOP_VALUE = r'\s*(?:,\s*"[^"\n]*"\s*:|(?:,\s*)?}\s*\Z)'
 _CLOSERS = {
     after: re.compile('"(?=' + after + ")") for after in (_AFTER_KEY, _AFTER_MEMBER, _AFTER_ITEM, _AFTER_TOP_VALUE)
 }
@@ -74,6 +78,15 @@ def skip_space(text: str, at: int) -> int:
     return match.end() if match else at
 
 
+def _end_of_escaped_text(text: str, at: int) -> int:
+    """At the closing quote, a backslash that escapes nothing, or the end of the text."""
+    while (piece := _ESCAPED_TEXT.match(text, at)) and piece.end() > at:
+        at = piece.end()
+        if text.startswith('"', at):
+            break
+    return at
+
+
 class _Mender:
     def __init__(self, text: str) -> None:
         self.text = text
@@ -88,7 +101,7 @@ class _Mender:
         if match := _SCALAR.match(self.text, at):
             return match.end()
         if match := _NOT_FINITE.match(self.text, at):
-            self.repairs.append(Repair(at, match.end(), f'"{match[0]}"', "bare inf or nan"))
+            self._repair(at, match.end(), f'"{match[0]}"', "bare inf or nan")
             return match.end()
         raise self._fault(at, "a value was expected")
 
@@ -108,14 +121,14 @@ class _Mender:
                     raise Unmendable(at, f"{key} comes twice in one damaged event, so a repair would be a guess")
                 keys.add(key)
                 if text.startswith((",", "}"), at):
-                    self.repairs.append(Repair(at, at, "null", "key without a value"))
+                    self._repair(at, at, "null", "key without a value")
                 else:
                     at = self.value(at, depth, _AFTER_MEMBER, is_name=depth == 1 and key == '"name"')
             at = skip_space(text, at)
             if text.startswith(",", at):
                 comma, at = at, skip_space(text, at + 1)
                 if text.startswith(closer, at):
-                    self.repairs.append(Repair(comma, comma + 1, "", "stray comma"))
+                    self._repair(comma, comma + 1, "", "stray comma")
             elif not text.startswith(closer, at):
                 raise self._fault(at, f"a comma or {closer} was expected")
         return at + 1
@@ -131,11 +144,12 @@ class _Mender:
 
     def _string(self, at: int, follows: str, is_name: bool) -> int:
         text = self.text
-        escaped = _ESCAPED_STRING.match(text, at)
-        close = escaped.end() if escaped else at
+        close = _end_of_escaped_text(text, at + 1)
         if _CLOSERS[follows].match(text, close):
             if _NEEDS_A_LOOK.search(text, at, close):
                 self._escape(_STRING_PART, at + 1, close)
+            if text[close - 1] == "\\":
+                self._repair(close - 2, close, LAST_BACKSLASH, "backslash ending a string")
             return close + 1
         if follows != _AFTER_TOP_VALUE and _CUT_SHORT.match(text, close) and text.find("\n", at, close) < 0:
             raise Unmendable(at, _NO_CLEAR_END, ran_out=True)
@@ -161,13 +175,18 @@ class _Mender:
             elif part[0] >= "\x80":
                 fixed, kind = part.encode("latin-1").decode(errors="replace"), "invalid UTF-8"
             elif len(part) == 1:
-                fixed = json.dumps(part)[1:-1]
+                fixed = LAST_BACKSLASH if part == "\\" and match.end() == end else json.dumps(part)[1:-1]
                 kind = {'"': "bare quote", "\\": "single backslash"}.get(part, "control character")
             else:
                 continue
             insert = fixed.encode().decode("latin-1")
             if insert != part:
-                self.repairs.append(Repair(match.start(), match.end(), insert, kind))
+                self._repair(match.start(), match.end(), insert, kind)
+
+    def _repair(self, start: int, end: int, insert: str, kind: str) -> None:
+        if len(self.repairs) >= MAX_REPAIRS:
+            raise Unmendable(self.repairs[0].start, f"one value needs more than {MAX_REPAIRS:,} repairs")
+        self.repairs.append(Repair(start, end, insert, kind))
 
     def _fault(self, at: int, cause: str) -> Unmendable:
         # A number or a word can be cut anywhere, so a fault near the end may only be the end.

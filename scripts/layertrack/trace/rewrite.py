@@ -15,7 +15,7 @@ from typing import Any
 from layertrack.errors import LayerTrackError
 from layertrack.trace.index import RowId, TraceIndex
 from layertrack.trace.indexer import PROVENANCE
-from layertrack.trace.mend import skip_space
+from layertrack.trace.mend import LAST_BACKSLASH, skip_space
 from layertrack.trace.patch import Patch
 from layertrack.trace.record import Record
 from layertrack.trace.source import ShareDone, first_bytes, hashed, plain_chunks, read_ahead
@@ -27,6 +27,7 @@ _TID = re.compile(rb'"tid"\s*:\s*("(?:[^"\\]|\\.)*"|[-+.\w]+)')
 _ARGS = re.compile(rb'"args"\s*:\s*\{(?=\s*")')
 _CHANGED = "the trace changed while it was being read. Let its writer finish, then retry."
 _decoder = json.JSONDecoder()
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 @dataclass
@@ -55,7 +56,11 @@ class Edits:
             self.added.append(_json({"ph": "M", "name": key, "pid": pid, "tid": tid, "args": args}))
 
 
-_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+def _json(value: object) -> str:
+    text = _encode(value)
+    if '\\\\"' not in text:
+        return text
+    return re.sub(r"\\.", lambda escape: LAST_BACKSLASH if escape[0] == "\\\\" else escape[0], text)
 
 
 def mended_chunks(index: TraceIndex, on_progress: ShareDone | None = None) -> Iterator[bytes]:

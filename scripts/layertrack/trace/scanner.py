@@ -28,8 +28,8 @@ _KEPT_METADATA = {"deviceProperties", "distributedInfo"}
 _NEXT_EVENT = re.compile(r"[ \t\r\n]*,[ \t\r\n]*(?=\{)")
 _AFTER_VALUE = re.compile(r"[ \t\r\n]*(?:[,\]}]|\Z)")
 _NOT_ASCII = re.compile(r"[\x80-\xff]")
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_NOT_A_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[^"\[\]{}]+')
+_RISKY_ESCAPE = re.compile(r'\\(?:u[dD][89a-fA-F]|\\")')  # valid JSON that Perfetto may not load
+_NOT_A_BRACKET = re.compile(r'"[^"]*"|[^"\[\]{}]+')
 Located = tuple[dict[str, Any], int, int]
 
 
@@ -138,10 +138,9 @@ class Scanner:
                 return
             yield from self._sound_events()
             start = self._offset()
-            event = self._value()
+            event = self._value(is_event=True)
             self.layout.events_end = self._offset()
-            if isinstance(event, dict):
-                yield event, start, self._offset()
+            yield event, start, self._offset()
             self._separator("]", may_stay_open=may_stay_open)
         self._at += 1
 
@@ -176,7 +175,7 @@ class Scanner:
         text = self._text
         found = None if text.isascii() else _NOT_ASCII.search(text, at)
         end = found.start() if found else len(text)
-        found = _SURROGATE.search(text, at, end) if text.find("\\", at, end) >= 0 else None
+        found = _RISKY_ESCAPE.search(text, at, end) if text.find("\\", at, end) >= 0 else None
         return found.start() if found else end
 
     def _separator(self, closer: str, *, may_stay_open: bool) -> None:
@@ -190,13 +189,13 @@ class Scanner:
             if self._peek() in (",", closer, ""):
                 self._record(comma, ",", "", "stray comma")
 
-    def _value(self) -> Any:
+    def _value(self, *, is_event: bool = False) -> Any:
         wanted = _LOOKAHEAD_BYTES
         while True:
             self._fill(wanted)
             held = len(self._text) - self._at
             try:
-                return self._parse_or_mend()
+                return self._parse_or_mend(is_event)
             except (TooDeep, RecursionError):
                 self._refuse_value(f"is nested more than {MAX_NESTING} levels deep")
             except Unmendable as fault:
@@ -206,13 +205,13 @@ class Scanner:
                 self._refuse_value(f"is larger than {MAX_VALUE_BYTES >> 20} MiB")
             wanted = min(4 * held, MAX_VALUE_BYTES + _LOOKAHEAD_BYTES)
 
-    def _parse_or_mend(self) -> Any:
+    def _parse_or_mend(self, is_event: bool) -> Any:
         text, at = self._text, self._at
         repairs: list[Repair] = []
         try:
             end = _scan(text, at)[1]
             whole = text[at:end].encode("latin-1").decode()
-            if _SURROGATE.search(whole) or (text[at] == '"' and not _AFTER_VALUE.match(text, end)):
+            if _RISKY_ESCAPE.search(whole) or (text[at] == '"' and not _AFTER_VALUE.match(text, end)):
                 raise ValueError
         except (ValueError, StopIteration) as error:
             if _only_cut_off(error, len(text)) and not self._exhausted:
@@ -227,6 +226,8 @@ class Scanner:
             value = _scan(whole, 0)[0]
         except (ValueError, StopIteration):
             raise Unmendable(at, "a value cannot be read") from None
+        if is_event and not isinstance(value, dict):  # Perfetto would load nothing
+            value, repairs = {}, [Repair(at, end, "{}", "entry that is no event")]
         self._commit(repairs)
         self._at = end
         return value
@@ -298,8 +299,8 @@ def _only_cut_off(error: Exception, text_end: int) -> bool:
 def _too_deep(text: str, start: int, end: int) -> bool:
     if text.count("[", start, end) + text.count("{", start, end) <= MAX_NESTING:
         return False
-    depth = 0
-    for bracket in _NOT_A_BRACKET.sub("", text[start:end]):
+    depth, without_escaped_quotes = 0, text[start:end].replace("\\\\", "").replace('\\"', "")
+    for bracket in _NOT_A_BRACKET.sub("", without_escaped_quotes):
         depth += 1 if bracket in "[{" else -1
         if depth > MAX_NESTING:
             return True

@@ -39,7 +39,8 @@ class Skipper:
     def _learn(self, sample: str) -> re.Pattern[str]:
         if "\\" in sample or len(sample) > 2000:  # with escapes, a key could be inside a string
             return re.compile("")
-        parts, at = [], 0
+        parts: list[str] = []
+        at = 0
         for token in _TOKEN.finditer(sample):
             key, value = token[1], token[3]
             if key == '"name"':
