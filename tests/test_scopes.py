@@ -238,7 +238,7 @@ def test_a_whole_pass_between_cut_ones_is_numbered_by_position(tmp_path, cut):
     recording = record(model, model, model, start=23, stop=2 * kernel_count(model) + 34, cut=cut)
     result = labelled(tmp_path, recording).has_no_wrong_guide()
     assert result.stacks == [("DecoderLayer", 6, 1)]
-    reasons = [entry["reason"] for entry in result.report["left_out"] if entry["stack"] == "DecoderLayer"]
+    reasons = [entry["reason"] for entry in result.report["left_out"]]
     assert [reason.split(" is ")[0] for reason in reasons] == ["its start", "its end"]
 
 

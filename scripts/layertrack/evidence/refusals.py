@@ -11,7 +11,7 @@ from layertrack.evidence.cadence.runs import Cadence
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.host import Spans
 from layertrack.evidence.model import LeftOut, Pass
-from layertrack.trace.index import Gpu, RowId, TraceIndex
+from layertrack.trace.index import MODULE_PREFIX, Gpu, RowId, TraceIndex
 
 _MOST_LISTED = 4
 _COMPACT_ALONE = "compact_gpu_tracks.py still gives a compact view without labels."
@@ -63,8 +63,13 @@ def depth_misfit(depths: list[Depth], passes: list[Pass], candidates: list[Candi
 def nothing_holds(index: TraceIndex, depths: list[Depth], left_out: list[LeftOut], candidates: list[Candidate]) -> str:
     reasons = Counter(entry.reason for entry in left_out).most_common(_MOST_LISTED)
     listed = "".join(f"\n  {count} left out: {reason}." for reason, count in reasons)
+    has_modules = any(scope.name.startswith(MODULE_PREFIX) for t in index.threads.values() for scope in t.scopes)
+    other_scopes = " If some of its module scopes are the layers, name them with --layer-scope." * has_modules
     if not index.gpus and not left_out:
-        return "the trace has no GPU work and no layer scopes. Capture it with CUDA activity and with_stack=True."
+        return (
+            "the trace has no GPU work, and no stack of layer scopes. "
+            f"Capture it with CUDA activity and with_stack=True.{other_scopes}"
+        )
     if any("--first-layer" in reason for reason, _ in reasons):
         return (
             f"the number of the first layer is not known.{listed}\n"
@@ -85,12 +90,14 @@ def nothing_holds(index: TraceIndex, depths: list[Depth], left_out: list[LeftOut
             f"{_stated(depths)} fits no whole pass.{listed}\n"
             f"Whole runs repeat {_listed(candidates)}. These are counts, not evidence.\n{advice} {_COMPACT_ALONE}"
         )
+    if left_out and all("--" in reason for reason, _ in reasons):  # each reason names its own way on
+        return f"no pass can be labelled yet.{listed}"
     if left_out:
         return f"no pass is whole.{listed}\nCapture at least two full steps, so that one is whole. {_COMPACT_ALONE}"
     wanted = f"{_stated(depths)} fits nothing: " if depths else ""
     return (
         f"{wanted}the trace has no layer scopes, and no whole run of kernels that recur once a layer. "
-        f"Capture whole steps with with_stack=True, or pass a scoped run with --reference-trace. {_COMPACT_ALONE}"
+        f"Capture whole steps with with_stack=True, or pass a scoped run with --reference-trace.{other_scopes} {_COMPACT_ALONE}"
     )
 
 

@@ -58,6 +58,7 @@ class _Decider:
         self.depths = {depth.layers for depth in request.depths}
         self.scoped: dict[ScopedRun, list[Pass]] = {}
         self.spoken_for: set[GpuEvent] = set()  # scopes have ruled on this work, so cadence must not
+        self.cut_work: set[GpuEvent] = set()  # scopes left it out, but cadence may yet show its ends
         self.reference_fault: str | None = None
 
     def decide(self) -> None:
@@ -93,8 +94,8 @@ class _Decider:
             placed = place_on_gpus(run, has_gpus=bool(self.index.gpus))
             if isinstance(placed, LeftOut):
                 decision.left_out += [placed] * (placed.pid not in others)
-                if run.fault not in (START_NOT_SHOWN, END_NOT_SHOWN):
-                    self.spoken_for.update(e for calls in run.launches_by_block() for c in calls for e in c.work)
+                ruled_on = self.cut_work if run.fault in (START_NOT_SHOWN, END_NOT_SHOWN) else self.spoken_for
+                ruled_on.update(event for calls in run.launches_by_block() for call in calls for event in call.work)
             else:
                 self.scoped[run] = [found for found in placed if found.pid not in others]
                 decision.passes += self.scoped[run]
@@ -112,7 +113,7 @@ class _Decider:
         known = [*self._proven_depths(), *map(KnownDepth, self.request.depths)]
         taken = work_of(by_reference)
         for cadence in cadences:
-            decision.extend(cadence_passes(cadence, known, taken))
+            decision.extend(cadence_passes(cadence, known, taken, self.cut_work))
             if drafts := len(cadence.sequence.draft_steps):
                 decision.notes.append(f"{drafts} draft step(s) of speculative decoding carry no guides.")
         labelled = {

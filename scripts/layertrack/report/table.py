@@ -23,7 +23,7 @@ class Measured:
     idle_ns: int
     kernel_ns: dict[str, int]  # by name
     kernel_counts: dict[str, int]
-    kind: str = ""
+    kind: str = "partial"
 
     @property
     def total_kernel_ns(self) -> int:
@@ -67,19 +67,16 @@ def _group(rows: list[Measured]) -> dict[str, Any]:
     for row in sorted(rows, key=lambda row: row.guide.layer.layer_id):
         by_layer[row.guide.layer.layer_id].append(row)
     make_ups = {layer_id: _usual_make_up(own) for layer_id, own in by_layer.items()}
-    kinds = _kinds(make_ups, {layer_id: own[len(own) // 2].kernel_ns for layer_id, own in by_layer.items()})
+    # An anchor's last guide covers only part of a layer.
+    compared = list(by_layer)[: -1 if passes[0].method == "anchor" and len(by_layer) > 1 else None]
+    times_ns = {layer_id: own[len(own) // 2].kernel_ns for layer_id, own in by_layer.items()}
+    kinds = _kinds({layer_id: make_ups[layer_id] for layer_id in compared}, times_ns)
     for kind, layer_ids in kinds.items():
         for row in (row for layer_id in layer_ids for row in by_layer[layer_id]):
             row.kind = kind
     layers = {layer_id: _across_passes(layer_id, own) for layer_id, own in by_layer.items()}
     first = passes[0]
-    # An anchor's last guide covers only part of a layer.
-    compared = [layer_id for layer_id in layers if first.method != "anchor" or layer_id != max(layers)]
-    outliers = [
-        outlier
-        for layer_ids in kinds.values()
-        for outlier in _outliers([layer_id for layer_id in layer_ids if layer_id in compared], layers, by_layer)
-    ]
+    outliers = [outlier for layer_ids in kinds.values() for outlier in _outliers(layer_ids, layers, by_layer)]
     return {
         "pid": first.pid,
         "stack": first.stack,

@@ -40,7 +40,10 @@ def once_in_each_layer(found: Pass) -> list[str]:
     return [name for name in counts[0] if all(count[name] == 1 for count in counts)]
 
 
-def cadence_passes(cadence: Cadence, known: Collection[KnownDepth], taken: Collection[GpuEvent]) -> Findings:
+def cadence_passes(
+    cadence: Cadence, known: Collection[KnownDepth], taken: Collection[GpuEvent], listed: Collection[GpuEvent]
+) -> Findings:
+    """`taken` work is labelled already; `listed` work is already listed as left out."""
     findings, sequence = Findings(), cadence.sequence
     labelled: dict[object, tuple[Run, Depth]] = {}
     rest = []
@@ -51,7 +54,7 @@ def cadence_passes(cadence: Cadence, known: Collection[KnownDepth], taken: Colle
         if depth and not run.fault:
             findings.passes.append(pass_of(run, depth))
             labelled[run.shape] = run, depth
-        else:
+        elif not any(sequence.kernels[position] in listed for position in run.stretch.positions):
             rest.append((run, depth))
     for run, depth in rest:
         depth = depth or next((own for other, own in labelled.values() if run.is_like(other)), None)

@@ -88,7 +88,8 @@ class Stretches:
         for at, kind in enumerate(kinds):
             nearby = kinds[max(at - _NEARBY_GAPS, 0) : at + _NEARBY_GAPS + 1]
             if nearby.count(kind) < _RARE_SHARE * len(nearby):
-                recurs = kinds[max(at - _LONGEST_KIND_CYCLE, 0) : at + _LONGEST_KIND_CYCLE + 1].count(kind) > 1
+                cycle = kinds[max(at - _LONGEST_KIND_CYCLE, 0) : at + _LONGEST_KIND_CYCLE + 1]
+                recurs = cycle.count(kind) > 1 or any(self._is_variant(kind, other) for other in {*cycle} - {kind})
                 key = (kind, recurs, *sorted(nearby))
                 if key not in self._verdicts:
                     self._verdicts[key] = self._inserted_names(kind, nearby, recurs)
@@ -138,6 +139,11 @@ class Stretches:
                 self._kinds.append(names)
         return kind
 
+    def _is_variant(self, kind: int, other: int) -> bool:
+        """A compiler names a few kernels of the last layer differently."""
+        names, theirs = self._kinds[kind], self._kinds[other]
+        return max(len(names - theirs), len(theirs - names)) <= max(1, 0.15 * len(names))
+
     def _inserted_names(self, kind: int, nearby: list[int], recurs: bool) -> Names:
         """Empty unless the gap is a break."""
         names = self._kinds[kind]
@@ -151,8 +157,7 @@ class Stretches:
         usual = [other for other, count in others if count > 1 and other != names]
         for other in usual or [other for other, _ in others]:
             added, replaced = len(rare - other), len(other - names)
-            stands_alone = nearby.count(kind) == 1 and added > max(replaced, 4)
-            if added >= max(2, 4 * replaced) or (added >= replaced + 3 and not recurs) or stands_alone:
+            if added >= max(2, 4 * replaced) or (added >= replaced + 3 and not recurs):
                 return rare - other
         return frozenset()
 
