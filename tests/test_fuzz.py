@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from support.faults import FAULTS, document, frame, kernel
-from support.product import COMPACT, LABEL, document_of, plain_bytes, report_of, restored, run
+from support.product import COMPACT, LABEL, plain_bytes, report_of, restored, run
 from support.reading import FIXTURES, names_beside, saved
 from synthetic import Capture, Model, generate
 
@@ -70,10 +70,14 @@ def mutated(data, rng):
     )
 
 
+def strictly_parsed(data):
+    return json.loads(data.decode(), parse_constant=int)  # int refuses NaN and Infinity
+
+
 def is_sound_json(data):
     """Valid, and with no escape that Perfetto trips over."""
     try:
-        json.loads(data.decode(), parse_constant=int)  # int refuses NaN and Infinity
+        strictly_parsed(data)
     except ValueError:
         return False
     return not re.search(rb'\\u[dD]|\\\\"', data)
@@ -103,7 +107,7 @@ def exit_code_of(seed, folder):
     elif "--restore" in flags:
         assert view.read_bytes() == (FIXTURES / "format-1.source.json").read_bytes(), about
     else:
-        assert all(isinstance(event, dict) for event in document_of(view)["traceEvents"]), about
+        assert all(isinstance(event, dict) for event in strictly_parsed(view.read_bytes())["traceEvents"]), about
         report = report_of(view)
         assert not (is_sound_json(data) and report["repairs"].keys() - {"entry that is no event"}), about
         if report["restorable"]:
