@@ -53,19 +53,22 @@ def cross_check(claim: Claim, depth: int, matches: list[GpuEvent], proven: list[
                 anchors = matches[at : at + depth * claim.stride : claim.stride]
                 if len(anchors) == depth and not _against_proven(anchors, home, owners, kernels):
                     offsets[home] = at
-        verdict.advice = _advice(claim, depth, list(offsets.values()), sum(match not in owners for match in matches))
+        verdict.advice = _advice(
+            claim, depth, list(offsets.values()), len(matches), sum(match not in owners for match in matches)
+        )
     return verdict
 
 
-def _advice(claim: Claim, depth: int, offsets: list[int], matches_outside: int) -> str:
+def _advice(claim: Claim, depth: int, offsets: list[int], matches: int, matches_outside: int) -> str:
     if not offsets:
         return "No offset fits a whole pass. Run --check without the anchor flags to see what the trace holds."
     advice = [f"The first whole pass starts at --anchor-offset {offsets[0]}; {len(offsets)} pass(es) are whole."]
     extras = {later - earlier - depth * claim.stride for earlier, later in pairwise(offsets)}
     if any(extras):
-        advice.append(f"{matches_outside} matches lie outside the stack, as a draft model's do.")
+        advice.append(f"{matches_outside} matches lie outside those passes, as a draft model's or a final norm's do.")
         if len(extras) == 1 and min(extras) > 0:
-            advice.append(f"Several passes need --extra-anchors-per-pass {min(extras)}.")
+            fitting = min((matches - offsets[0]) // (offsets[1] - offsets[0]), len(offsets))
+            advice.append(f"With --extra-anchors-per-pass {min(extras)}, the matches suffice for {fitting} of them.")
     return " ".join([*advice, "Without the anchor flags, every whole pass is labelled."])
 
 
