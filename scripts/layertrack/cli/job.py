@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,7 @@ _TRACE_SUFFIX = re.compile(r"(?i)(?:\.pt)?(?:\.trace)?(?:\.json)?(\.gz)?$")
 class Targets:
     output: Path
     report: Path
-    extras: Mapping[Path, Callable[[Report], str]] = field(default_factory=dict)
+    extras: dict[Path, Callable[[Report], str]] = field(default_factory=dict)
 
     def paths(self) -> list[Path]:
         return [self.output, self.report, *self.extras]
@@ -58,7 +59,9 @@ def require_file(path: Path) -> None:
 
 def open_trace(path: Path, progress: Progress, *, salvage: bool = False) -> TraceIndex:
     require_file(path)
-    gc.disable()  # the index is millions of objects that live until exit
+    # The index is millions of objects that live until exit, so collecting them is wasted time, even then.
+    gc.disable()
+    atexit.register(gc.freeze)
     try:
         return read_index(path, salvage=salvage, on_progress=partial(progress.show, "Reading"))
     except LayerTrackError as error:

@@ -22,9 +22,7 @@ from layertrack.evidence.anchor import Claim
 from layertrack.evidence.depth import stated_depths
 from layertrack.evidence.select import Decision, Request, decide
 from layertrack.report.contents import contents, contents_lines
-from layertrack.report.csv_table import layer_csv
 from layertrack.report.document import Report, build_report
-from layertrack.report.page import render_page
 from layertrack.report.ranks import rank_lines, slowest_ranks
 from layertrack.report.summary import summary_json, summary_lines
 from layertrack.trace.index import TraceIndex
@@ -87,7 +85,15 @@ def _targets(options: argparse.Namespace) -> Targets:
     if options.csv and options.csv == options.html:
         raise LayerTrackError(f"--csv and --html are both {options.csv}. Give each its own name.")
     targets = targets_for(options.trace, options.output, "layers")
-    targets.extras = {path: render for path, render in ((options.csv, layer_csv), (options.html, render_page)) if path}
+    # Imported only when asked for: an installed skill often has no bytecode cache, so each module costs a compile.
+    if options.csv:
+        from layertrack.report.csv_table import layer_csv
+
+        targets.extras[options.csv] = layer_csv
+    if options.html:
+        from layertrack.report.page import render_page
+
+        targets.extras[options.html] = render_page
     return targets
 
 

@@ -97,7 +97,8 @@ def nothing_holds(index: TraceIndex, depths: list[Depth], left_out: list[LeftOut
     wanted = f"{_stated(depths)} fits nothing: " if depths else ""
     return (
         f"{wanted}the trace has no layer scopes, and no whole run of kernels that recur once a layer. "
-        f"Capture whole steps with with_stack=True, or pass a scoped run with --reference-trace.{other_scopes} {_COMPACT_ALONE}"
+        f"Capture whole steps with with_stack=True, or pass a scoped run with --reference-trace."
+        f"{other_scopes} {_COMPACT_ALONE}"
     )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable
-from contextlib import closing
 
 from layertrack.errors import LayerTrackError
 from layertrack.trace.index import TraceIndex
@@ -12,7 +11,7 @@ from layertrack.trace.indexer import ODD_EVENT, Event
 from layertrack.trace.patch import Patch
 from layertrack.trace.rewrite import Base, Edits, mended_chunks
 from layertrack.trace.scanner import Scanner
-from layertrack.trace.source import ShareDone, read_ahead
+from layertrack.trace.source import ShareDone
 
 Keep = Callable[[Event, int], bool]  # an event and its offset
 
@@ -41,18 +40,17 @@ def _holes(index: TraceIndex, keep: Keep, on_progress: ShareDone | None) -> list
     """A dropped event takes the comma before it; those that open the list take the comma after."""
     holes: list[tuple[int, int]] = []
     first_start = kept_end = last_end = 0
-    with closing(read_ahead(mended_chunks(index, on_progress))) as chunks:
-        for event, start, end in Scanner(chunks).events():
-            first_start = first_start or start
-            try:
-                kept = keep(event, start)
-            except ODD_EVENT:
-                kept = True
-            if kept:
-                if last_end != kept_end:
-                    holes.append((kept_end, last_end) if kept_end else (first_start, start))
-                kept_end = end
-            last_end = end
+    for event, start, end in Scanner(mended_chunks(index, on_progress)).events():
+        first_start = first_start or start
+        try:
+            kept = keep(event, start)
+        except ODD_EVENT:
+            kept = True
+        if kept:
+            if last_end != kept_end:
+                holes.append((kept_end, last_end) if kept_end else (first_start, start))
+            kept_end = end
+        last_end = end
     if not kept_end:
         raise LayerTrackError("no event would be left. Run without --drop-python and --keep-passes.")
     return holes + [(kept_end, last_end)] * (last_end != kept_end)

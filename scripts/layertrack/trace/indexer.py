@@ -6,7 +6,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from layertrack.trace.index import (
 )
 from layertrack.trace.scanner import Scanner
 from layertrack.trace.skip import Skipper
-from layertrack.trace.source import ShareDone, WrongChecksum, hashed, plain_chunks, read_ahead
+from layertrack.trace.source import ShareDone, WrongChecksum, hashed, plain_chunks
 from layertrack.trace.times import drawn_ns, to_ns
 
 Event = dict[str, Any]
@@ -60,21 +60,20 @@ _NO_ARGS: Event = {}
 def read_index(path: Path, *, salvage: bool = False, on_progress: ShareDone | None = None) -> TraceIndex:
     file_digest, plain_digest = hashlib.sha256(), hashlib.sha256()
     plain = hashed(plain_chunks(path, file_digest=file_digest, on_progress=on_progress), plain_digest)
-    with closing(read_ahead(plain)) as chunks:
-        scanner = Scanner(chunks, Skipper(PYTHON_FRAME, MODULE_PREFIX, _PROFILER_SUFFIX))
-        builder = _Builder(TraceIndex(path, scanner.layout))
-        try:
-            builder.read(scanner)
-        except WrongChecksum as damage:
-            raise LayerTrackError(f"{damage}, so any event may be wrong. Copy or capture the trace again.") from None
-        except DamagedTrace as damage:
-            if not scanner.layout.events_end:
-                raise LayerTrackError(f"{damage}. No whole event comes before that: capture the trace again.") from None
-            if not salvage:
-                raise LayerTrackError(
-                    f"{damage}. Capture it again, or pass --salvage to use the whole events before the damage."
-                ) from None
-            scanner.layout.damage = str(damage)
+    scanner = Scanner(plain, Skipper(PYTHON_FRAME, MODULE_PREFIX, _PROFILER_SUFFIX))
+    builder = _Builder(TraceIndex(path, scanner.layout))
+    try:
+        builder.read(scanner)
+    except WrongChecksum as damage:
+        raise LayerTrackError(f"{damage}, so any event may be wrong. Copy or capture the trace again.") from None
+    except DamagedTrace as damage:
+        if not scanner.layout.events_end:
+            raise LayerTrackError(f"{damage}. No whole event comes before that: capture the trace again.") from None
+        if not salvage:
+            raise LayerTrackError(
+                f"{damage}. Capture it again, or pass --salvage to use the whole events before the damage."
+            ) from None
+        scanner.layout.damage = str(damage)
     index = builder.finish()
     index.file_sha256 = _file_sha256(path) if scanner.layout.damage else file_digest.hexdigest()
     index.plain_sha256 = plain_digest.hexdigest()

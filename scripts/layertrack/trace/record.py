@@ -14,7 +14,7 @@ from pathlib import Path
 
 from layertrack.errors import DamagedTrace, LayerTrackError
 from layertrack.trace.patch import Patch
-from layertrack.trace.source import ShareDone, first_bytes, is_gzipped, plain_chunks, read_ahead
+from layertrack.trace.source import ShareDone, first_bytes, is_gzipped, plain_chunks
 
 FORMAT = 1
 KEY = "layer_track"
@@ -64,7 +64,7 @@ def read_record(path: Path, offset: int | None = None) -> Record:
 def undone_chunks(path: Path, record: Record, on_progress: ShareDone | None = None) -> Iterator[bytes]:
     """Undo every splice. Raises after the last chunk unless the result has the recorded hash."""
     digest = hashlib.sha256()
-    with closing(read_ahead(plain_chunks(path, on_progress=on_progress))) as stored:
+    with closing(plain_chunks(path, on_progress=on_progress)) as stored:
         chunks: Iterable[bytes] = first_bytes(stored, record.offset)
         for patch in record.patches:
             chunks = patch.apply(chunks)

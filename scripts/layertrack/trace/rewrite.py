@@ -6,7 +6,6 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import itemgetter
@@ -18,7 +17,7 @@ from layertrack.trace.indexer import PROVENANCE
 from layertrack.trace.mend import LAST_BACKSLASH, skip_space
 from layertrack.trace.patch import Patch
 from layertrack.trace.record import Record
-from layertrack.trace.source import ShareDone, first_bytes, hashed, plain_chunks, read_ahead
+from layertrack.trace.source import ShareDone, first_bytes, hashed, plain_chunks
 from layertrack.trace.times import microsecond_text
 
 Splice = tuple[int, int, bytes]  # start, end, insert
@@ -26,6 +25,7 @@ Move = tuple[int, int, bytes, bytes]  # an event's offset and size, its new tid,
 _TID = re.compile(rb'"tid"\s*:\s*("(?:[^"\\]|\\.)*"|[-+.\w]+)')
 _ARGS = re.compile(rb'"args"\s*:\s*\{(?=\s*")')
 _CHANGED = "the trace changed while it was being read. Let its writer finish, then retry."
+_INNER_OBJECT = re.compile(rb'\{\s*"')  # a brace alone may be in a name: {lambda()#1}
 _decoder = json.JSONDecoder()
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -93,10 +93,10 @@ def write_view(index: TraceIndex, base: Base, edits: Edits, write: Callable[[byt
     added = "".join(f",\n{event}" for event in edits.added).encode(errors="replace")  # flags need not be UTF-8
     growth = [(base.events_end, 0, None, added), (base.closing_brace, base.size - base.closing_brace, None, b"")]
     written = 0
-    with closing(read_ahead(base.chunks if base.is_whole else hashed(base.chunks, kept_digest))) as chunks:
-        for piece in _edited(chunks, chain(sorted(edits.moves, key=itemgetter(0)), growth), undo):
-            write(piece)
-            written += len(piece)
+    chunks = iter(base.chunks if base.is_whole else hashed(base.chunks, kept_digest))
+    for piece in _edited(chunks, chain(sorted(edits.moves, key=itemgetter(0)), growth), undo):
+        write(piece)
+        written += len(piece)
     if base.is_whole:
         record = Record(True, index.plain_sha256, [undo, index.layout.unmend], written)
     else:
@@ -135,11 +135,11 @@ def _move(data: bytes, start: int, end: int, tid: bytes, arg: bytes) -> list[Spl
     if old_tid and data.find(b'"tid"', old_tid.end(), end) < 0 and data.find(b"\\", start, end) < 0:
         tid_start, tid_end = old_tid.span(1)
         args_key = data.find(b'"args"', start, end)
-        if args_key < 0 and data.find(b"{", start + 1, tid_start) < 0:
+        if args_key < 0 and not _INNER_OBJECT.search(data, start + 1, tid_end):
             return [(tid_start, tid_end, b'%b,"args":{%b}' % (tid, arg))]
         args = args_key >= 0 and _ARGS.match(data, args_key, end)
-        # With no brace before it, this "args" is the event's own, and not one inside some value.
-        if args and data.find(b"{", start + 1, args_key) < 0 and tid_end <= args_key:
+        # With no object opened before it, this "args" is the event's own, and not one inside some value.
+        if args and tid_end <= args_key and not _INNER_OBJECT.search(data, start + 1, args_key + 1):
             return [(tid_start, tid_end, tid), (args.end(), args.end(), arg + b",")]
     try:
         splices = _move_unusual(data[start:end].decode("latin-1"), tid, arg)

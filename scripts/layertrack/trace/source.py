@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import queue
-import sys
-import threading
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
 from layertrack.errors import DamagedTrace, LayerTrackError
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 18
 GZIP_MAGIC = b"\x1f\x8b"
 GZIP_FORMAT = 31  # zlib's wbits for a gzip wrapper
 ShareDone = Callable[[float], None]
@@ -35,14 +32,13 @@ def is_gzipped(path: Path) -> bool:
 
 def plain_chunks(
     path: Path, *, file_digest: Digest | None = None, on_progress: ShareDone | None = None
-) -> Iterator[bytes]:
+) -> Generator[bytes, None, None]:
     """The content decides whether to gunzip, not the name."""
-    stored = _stored_chunks(path, on_progress)
-    if file_digest:
-        stored = hashed(stored, file_digest)
-    first = next(stored, b"")
-    chunks = chain([first], stored)
-    yield from _gunzip(chunks) if first.startswith(GZIP_MAGIC) else chunks
+    with closing(_stored_chunks(path, on_progress)) as from_file:  # Windows cannot remove a file that is still open
+        stored = hashed(from_file, file_digest) if file_digest else from_file
+        first = next(stored, b"")
+        chunks = chain([first], stored)
+        yield from _gunzip(chunks) if first.startswith(GZIP_MAGIC) else chunks
 
 
 def hashed(chunks: Iterable[bytes], digest: Digest) -> Iterator[bytes]:
@@ -59,46 +55,11 @@ def first_bytes(chunks: Iterable[bytes], count: int) -> Iterator[bytes]:
             return
 
 
-def read_ahead(chunks: Iterable[bytes]) -> Generator[bytes, None, None]:
-    """Produce chunks on a second thread: zlib, hashlib and file reads all release the GIL."""
-    ready: queue.Queue[bytes | Exception | None] = queue.Queue(maxsize=4)
-    abandoned = threading.Event()
-
-    def produce() -> None:
-        try:
-            for chunk in chunks:
-                ready.put(chunk)
-                if abandoned.is_set():
-                    return
-            ready.put(None)
-        except Exception as error:
-            ready.put(error)
-        finally:
-            if isinstance(chunks, Generator):
-                chunks.close()
-
-    # The producer takes the GIL back several times a chunk, and would wait 5 ms for each.
-    sys.setswitchinterval(0.0002)
-    producer = threading.Thread(target=produce, daemon=True)
-    producer.start()
-    try:
-        while (item := ready.get()) is not None:
-            if isinstance(item, Exception):
-                raise item
-            yield item
-    finally:
-        abandoned.set()
-        with suppress(queue.Empty):
-            while True:
-                ready.get_nowait()
-        producer.join()  # Windows cannot remove or rename a file that is still open
-
-
-def _stored_chunks(path: Path, on_progress: ShareDone | None) -> Iterator[bytes]:
+def _stored_chunks(path: Path, on_progress: ShareDone | None) -> Generator[bytes, None, None]:
     try:
         size = path.stat().st_size or 1
         with path.open("rb") as file:
-            while chunk := file.read(CHUNK_BYTES // 4):
+            while chunk := file.read(CHUNK_BYTES):
                 if on_progress:
                     on_progress(file.tell() / size)
                 yield chunk

@@ -64,8 +64,8 @@ def cadence_passes(
             findings.left_out.append(LeftOut(sequence.gpu.pid, depth.stack if depth else "layers", start_ns, reason))
     if strays := _stray_layers(cadence, [run for run, _ in labelled.values()]):
         findings.notes.append(
-            f"The layers' kernels also run in at least {strays} short pass(es) beside the labelled ones, as a draft model's "
-            "do in speculative decoding. Those carry no guides."
+            f"The layers' kernels also run in at least {strays} short pass(es) beside the labelled ones, "
+            "as a draft model's do in speculative decoding. Those carry no guides."
         )
     return findings
 
