@@ -30,7 +30,8 @@ def commands(page):
 def test_commands_on_the_sample_succeed(tmp_path, name):
     (tmp_path / SAMPLE).parent.mkdir(parents=True)
     shutil.copy(ROOT / SAMPLE, tmp_path / SAMPLE)
-    assert (listed := commands(ROOT / name))
+    listed = commands(ROOT / name)
+    assert listed
     for script, *flags in listed:
         subprocess.run([sys.executable, "-S", ROOT / script, *flags], cwd=tmp_path, check=True)
         assert "--check" in flags or (tmp_path / flags[flags.index("--output") + 1]).stat().st_size

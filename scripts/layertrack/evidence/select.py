@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from layertrack.errors import Refusal
 from layertrack.evidence.anchor import Claim, claimed_passes, the_matching_gpu
-from layertrack.evidence.cadence.passes import KnownDepth, cadence_passes, has_a_cadence, pass_of
+from layertrack.evidence.cadence.passes import KnownDepth, cadence_passes, doubt_draft_steps, has_a_cadence, pass_of
 from layertrack.evidence.cadence.runs import Cadence
 from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.cross_check import cross_check
@@ -112,7 +112,9 @@ class _Decider:
         decision.passes += by_reference
         known = [*self._proven_depths(), *map(KnownDepth, self.request.depths)]
         taken = work_of(by_reference)
+        scoped = list(decision.passes)
         for cadence in cadences:
+            doubt_draft_steps(cadence, scoped)
             decision.extend(cadence_passes(cadence, known, taken, self.cut_work))
             if drafts := len(cadence.sequence.draft_steps):
                 decision.notes.append(f"{drafts} draft step(s) of speculative decoding carry no guides.")

@@ -35,7 +35,7 @@ def place_boundaries(shape: Shape) -> Boundaries:
     kinds = [seam for seam, _ in Counter(seams).most_common()]
     outward_lead = text[positions[0] - len(shape.lead) : openers[0]][::-1]
     outward_tail = text[closers[-1] + 1 : positions[-1] + 1 + len(shape.tail)]
-    set_up = _set_up_in_first_layer(outward_lead, kinds[0][::-1], shape)
+    set_up = _set_up_in_first_layer(outward_lead, outward_tail, kinds[0], shape)
     outward_lead = outward_lead[: set_up.start] + outward_lead[set_up.stop :]
     opens = {seam: _matched(outward_lead, seam[::-1], shape) for seam in kinds}
     closes = {seam: _matched(outward_tail, seam, shape) for seam in kinds}
@@ -95,10 +95,12 @@ def _matched(outward: str, seam: str, shape: Shape) -> int:
     return sure
 
 
-def _set_up_in_first_layer(outward: str, seam: str, shape: Shape) -> range:
+def _set_up_in_first_layer(outward: str, outward_tail: str, seam: str, shape: Shape) -> range:
     """Work that only the first layer does, such as a position bias, beyond which the lead matches the seam again."""
-    matched = _matched(outward, seam, shape)
-    rest = seam[matched:]
+    matched = _matched(outward, seam[::-1], shape)
+    if matched + _matched(outward_tail, seam, shape) >= len(seam) - 1:
+        return range(0)
+    rest = seam[::-1][matched:]
     for length in range(len(rest), 3, -1):
         if (resumes := outward.find(rest[:length], matched + 1)) >= 0:
             # If more layer work lies beyond, this was the end of the pass before.

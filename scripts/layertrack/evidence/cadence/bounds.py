@@ -45,7 +45,8 @@ class Bounds:
 
     def start_shown_by(self, stretch: Stretch, shape: Shape) -> str | None:
         sequence, first = self._sequence, stretch.positions[0]
-        if not shape.vocabulary.issuperset(sequence.text[stretch.start : first]):
+        lead = sequence.text[stretch.start : first]
+        if not shape.vocabulary.issuperset(lead) and not (stretch.start == 0 and self._is_part_of_a_layer(lead, shape)):
             return "non-layer work before it"
         opening = first - len(shape.lead)
         if not sequence.kernels[first].launch and not opening:
@@ -53,6 +54,19 @@ class Bounds:
         if self._lost_between(opening - 1, first):
             return None
         return self._enclosing_call(stretch, stretch.start - 1)
+
+    def _is_part_of_a_layer(self, opening: str, shape: Shape) -> bool:
+        """A capture that opens inside a layer of another kind shows strange, heavy kernels among the usual ones."""
+        usual, durations_ns = shape.kinds[0], self._sequence.durations_ns
+        if len(opening) > len(shape.lead):
+            return False
+        heavy = [
+            at
+            for at, code in enumerate(opening)
+            if code not in shape.vocabulary and 2 * durations_ns[at] * len(usual.text) > usual.total_ns
+        ]
+        is_followed_by_layer_work = bool(heavy) and shape.vocabulary.issuperset(opening[heavy[-1] + 1 :])
+        return is_followed_by_layer_work and not shape.vocabulary.isdisjoint(opening[: heavy[-1]])
 
     def end_shown_by(self, stretch: Stretch, shape: Shape) -> str | None:
         sequence, last = self._sequence, stretch.positions[-1]

@@ -119,7 +119,8 @@ def _near_identical(lighter: Piece, heavier: Piece) -> bool:
         has_heavy_work = shared_ns[-1] >= 4 * median(shared_ns) or 2 * shared_ns[-1] >= max(own_ns, default=0)
         if not has_heavy_work or sum(shared_ns) < 0.7 * (piece.total_ns - max(own_ns, default=0)):
             return False
-    return True
+    # A layer has more than two matrix products. A half has two, which one kernel may run at the same speed.
+    return sum(time_ns >= 3 * shared_ns[len(shared_ns) // 4] > 0 for time_ns in shared_ns) not in (1, 2)
 
 
 def _share_a_sub_block(lighter: Piece, heavier: Piece) -> bool:
