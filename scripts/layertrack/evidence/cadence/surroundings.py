@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
 
@@ -110,15 +111,21 @@ class Surroundings:
     def _adds_to_the_layers_beside_it(self, stretch: Stretch, shape: Shape) -> bool:
         """A draft step is a layer plus a head. A checkpointed backward step is a layer plus its gradients."""
         usual = shape.kinds[0]
-        for code in (usual.text[0], *shape.companions):
+        return any(
+            len(usual.counts.keys() - other.vocabulary) > 3
+            # Not a cut pass of this same stack, which got no further than its dense layers.
+            and all(kind.counts != other.kinds[0].counts for kind in shape.kinds)
+            and other.repeats_like_layers
+            and any(_is_inside(layer, usual) for layer in other.kinds[:4])
+            for other in self._shapes_beside(stretch, shape)
+        )
+
+    def _shapes_beside(self, stretch: Stretch, shape: Shape) -> Iterator[Shape]:
+        for code in (shape.kinds[0].text[0], *shape.companions):
             own = self._stretch_of(code, stretch.positions[0])
             for edge, is_break in ((own.start - 1, own.follows_a_break), (own.end, own.precedes_a_break)):
                 if is_break and len((beside := self._stretches.containing(edge)).positions) >= FEWEST_LAYERS:
-                    other = self._shapes.of(beside)
-                    added = len(usual.counts.keys() - other.vocabulary)
-                    if added > 3 and other.repeats_like_layers and any(_is_inside(k, usual) for k in other.kinds[:4]):
-                        return True
-        return False
+                    yield self._shapes.of(beside)
 
 
 def _is_inside(layer: Piece, larger: Piece) -> bool:
