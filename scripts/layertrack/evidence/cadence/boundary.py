@@ -104,8 +104,9 @@ def _set_up_in_first_layer(outward: str, outward_tail: str, seam: str, shape: Sh
     for length in range(len(rest), 3, -1):
         if (resumes := outward.find(rest[:length], matched + 1)) >= 0:
             # If more layer work lies beyond, this was the end of the pass before.
-            beyond = outward[resumes + length : resumes + length + 1]
-            return range(matched, resumes) if beyond and beyond not in shape.vocabulary else range(0)
+            beyond = outward[resumes + length : resumes + length + 2]
+            opens_here = beyond and shape.vocabulary.isdisjoint(beyond) and length < len(rest)
+            return range(matched, resumes) if opens_here else range(0)
     return range(0)
 
 

@@ -58,7 +58,7 @@ class Bounds:
     def _is_part_of_a_layer(self, opening: str, shape: Shape) -> bool:
         """A capture that opens inside a layer of another kind shows strange, heavy kernels among the usual ones."""
         usual, durations_ns = shape.kinds[0], self._sequence.durations_ns
-        if len(opening) > len(shape.lead):
+        if len(opening) > len(shape.lead) or len(set(opening) - shape.vocabulary) > 5:
             return False
         heavy = [
             at

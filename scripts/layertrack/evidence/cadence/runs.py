@@ -163,6 +163,11 @@ class Cadence:
             recomputes = len(later.shape.kinds[0].text) >= 1.7 * len(earlier.shape.kinds[0].text)
             if fits and is_heavier and is_longer and (len(shared) < 2 or recomputes):
                 later.fault = BACKWARD
+        backward = list({run.shape: run for run in self.runs if run.fault == BACKWARD}.values())
+        for run in self.runs:  # its forward pass may be cut or lost
+            if not run.fault and any(other.shape.kinds[0].counts == run.shape.kinds[0].counts for other in backward):
+                is_known_forward = self._bounds.autograd_is_recorded(run.stretch.positions[0])
+                run.fault = None if is_known_forward else BACKWARD
 
 
 def _without_trifles(runs: list[Run]) -> list[Run]:

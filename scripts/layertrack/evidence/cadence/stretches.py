@@ -93,7 +93,8 @@ class Stretches:
                 key = (kind, recurs, *sorted(nearby))
                 if key not in self._verdicts:
                     self._verdicts[key] = self._inserted_names(kind, nearby, recurs)
-                if names := self._verdicts[key] or self._between_stacks(kinds[max(at - 2, 0) : at + 3]):
+                names = self._verdicts[key] or self._between_stacks(kinds[max(at - 2, 0) : at + 3])
+                if names := names or self._before_a_lone_first_layer(kinds[at : at + 3], nearby):
                     inserted[at] = names
         return inserted
 
@@ -160,6 +161,14 @@ class Stretches:
             if added >= max(2, 4 * replaced) or (added >= replaced + 3 and not recurs):
                 return rare - other
         return frozenset()
+
+    def _before_a_lone_first_layer(self, three: list[int], nearby: list[int]) -> Names:
+        """A dense draft's last gap adds a head to the gap of the target's one dense layer, which follows it."""
+        if len(three) < 3 or nearby.count(three[1]) > 1 or 2 * nearby.count(three[2]) < len(nearby):
+            return frozenset()
+        names, first, usual = (self._kinds[kind] for kind in three)
+        added = names - first - usual
+        return added if first < names and not first <= usual and len(added) > 2 else frozenset()
 
     def _between_stacks(self, five: list[int]) -> Names:
         """Where one tower gives way to another, the gap has all that they share and kernels that neither has."""
