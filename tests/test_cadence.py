@@ -53,6 +53,8 @@ STACKS = {
     "one norm a layer": ["norm qkv rope attention out up act down "] * 8,
     "one name for every GEMM": ["norm gemm rope attention gemm norm gemm act gemm "] * 8,
     "another first norm": [LAYER.replace("norm", "first_norm", 1)] + [LAYER] * 7,
+    "extra work after the first layers": [LAYER + "select add "] * 3 + [LAYER] * 9,
+    "two odd kernels in one layer": [LAYER] * 4 + [LAYER.replace("rope", "rope fill cast")] + [LAYER] * 7,
     "no cache write in the last layers": [LAYER.replace("rope", "rope cache")] * 8 + [LAYER] * 4,
 }
 
@@ -89,6 +91,17 @@ def test_only_the_true_depth_fits_and_each_guide_starts_at_its_norm(tmp_path, la
 )
 def test_a_count_of_eight_is_not_eight_layers(tmp_path, names):
     assert guide_starts(tmp_path, names, 8) is None
+
+
+def test_a_middle_stage_has_only_a_send_and_a_receive_between_its_passes(tmp_path):
+    source = write_kernels(tmp_path / "run.json", ("ncclSendRecv " + LAYER * 6 + "ncclSendRecv ") * 3)
+    label(source, "--num-layers", 6, "--first-layer", 6, "--output", tmp_path / "view.json").succeeded()
+    assert [guide["name"] for guide in guides_of(tmp_path / "view.json")] == [f"L{n}" for n in range(6, 12)] * 3
+
+
+def test_an_optimisers_loop_over_parameters_is_no_stack(tmp_path):
+    step = "".join(f"elementwise_kernel<{op}> " for op in ("mul", "add", "sqrt", "div"))
+    assert guide_starts(tmp_path, "loss " + step * 8 + "zero", 8) is None
 
 
 def test_equal_replays_back_to_back_are_passes(tmp_path):

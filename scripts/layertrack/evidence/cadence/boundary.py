@@ -6,17 +6,14 @@ landmark of a layer and the first of the next is cut where the two accounts meet
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from statistics import median
 
+from layertrack.evidence.cadence.names import NORM
 from layertrack.evidence.cadence.shape import Shape
 from layertrack.evidence.model import is_communication
-
-# Only breaks a tie of a kernel or two: rms_norm_kernel, triton_red_fused_add_mean_mul_pow_rsqrt_2
-_NORM = re.compile(r"(?i)norm(?!al)|mean.*rsqrt")
 
 
 @dataclass
@@ -151,7 +148,7 @@ def _first_norm_differs(shape: Shape, cut_at: int, beyond: str, cut: int) -> boo
 
 
 def _is_norm(shape: Shape, code: str) -> bool:
-    return bool(code and _NORM.search(shape.sequence.names[code]))
+    return bool(code and NORM.search(shape.sequence.names[code]))
 
 
 def _same_place(model: str, cut: int, seam: str) -> int:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
 
+from layertrack.evidence.cadence.names import BACKWARD
 from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.cadence.shape import Shape
 from layertrack.evidence.cadence.stretches import Stretch
 from layertrack.evidence.host import launches_kernels
 from layertrack.trace.index import Launch, Row
-
-# flash_bwd_kernel, layer_norm_grad_input_kernel. Inductor also puts "backward" in its forward kernels' names.
-_BACKWARD_KERNEL = re.compile(r"(?i)^(?!triton_(?:poi|red|per|tem)_).*(?:backward|bwd|(?<![a-z])[dw]?grad(?![a-z]))")
 
 
 class Bounds:
@@ -157,9 +154,9 @@ class Bounds:
 
     def looks_backward(self, stretch: Stretch, shape: Shape) -> bool:
         first = stretch.positions[0]
-        if self.autograd_is_recorded(first):
+        if self.autograd_is_recorded(first) and self._trains:
             return False
-        if any(_BACKWARD_KERNEL.search(self._sequence.names[code]) for code in shape.kinds[0].counts):
+        if any(BACKWARD.search(self._sequence.names[code]) for code in shape.kinds[0].counts):
             return True
         launch = self._sequence.kernels[first].launch
         return launch.thread in self._autograd_threads if launch else self._shows_its_forward_passes
@@ -167,8 +164,11 @@ class Bounds:
     @cached_property
     def _shows_its_forward_passes(self) -> bool:
         """Where autograd or kernel paths tell forward from backward, work that has neither may be either."""
-        trains = any(thread.backward_ops for thread in self._index.threads.values())
-        return trains or any(event.module_path for event in self._sequence.gpu.work)
+        return self._trains or any(event.module_path for event in self._sequence.gpu.work)
+
+    @cached_property
+    def _trains(self) -> bool:
+        return any(thread.backward_ops for thread in self._index.threads.values())
 
     @cached_property
     def _autograd_threads(self) -> set[Row]:

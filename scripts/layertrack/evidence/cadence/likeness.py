@@ -8,6 +8,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
+from layertrack.evidence.cadence.names import NORM, POINTWISE
 from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.model import is_communication
 
@@ -43,6 +44,10 @@ class Piece:
                 times = [0]
             timings[code].append(Timing(times[0], times[len(times) // 2], times[-1]))
         return timings
+
+    def is_plain(self, code: str) -> bool:
+        name = self._sequence.names[code]
+        return bool(POINTWISE.search(name) or NORM.search(name))
 
     def time_ns(self, code: str) -> int:
         return sum(timing.median_ns for timing in self.timings.get(code, ()))
@@ -125,15 +130,19 @@ def _near_identical(lighter: Piece, heavier: Piece) -> bool:
 
 def _share_a_sub_block(lighter: Piece, heavier: Piece) -> bool:
     """As when dense and MoE layers take turns: each has two sub-blocks, and one of the two is the same."""
-    once_ns = [
-        lighter.time_ns(code)
+    once = [
+        code
         for code, count in lighter.counts.items()
         if count == heavier.counts[code] == 1 and lighter.timings[code][0].agrees_with(heavier.timings[code][0])
     ]
-    if not once_ns:
+    if not (once_ns := list(map(lighter.time_ns, once))):
         return False
     shared_ns, own_ns = lighter.compared_with(heavier)
     heaviest_ns = max(shared_ns + own_ns)
+    # Halves share a norm and a sum. Two substantial kernels of the same name and length are matrix work.
+    least_ns = max(2 * min(filter(None, once_ns), default=heaviest_ns), heaviest_ns / 10)
+    if len(once) >= 4 and sum(lighter.time_ns(code) >= least_ns and not lighter.is_plain(code) for code in once) > 1:
+        return True
     if not lighter.sub_block_marks() & heavier.sub_block_marks():
         return len(once_ns) >= 4 and max(once_ns) >= max(heaviest_ns, 3 * median(shared_ns))
     if len(once_ns) >= 3 and max(once_ns) * len(lighter.text) >= lighter.total_ns:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from operator import attrgetter
 
+from layertrack.evidence.cadence.breaks import MOST_DRAFT_STEPS
 from layertrack.evidence.cadence.runs import BACKWARD, Cadence, Run
 from layertrack.evidence.cadence.sequence import Sequence
-from layertrack.evidence.cadence.stretches import FEWEST_LAYERS, MOST_DRAFT_STEPS
+from layertrack.evidence.cadence.stretches import FEWEST_LAYERS
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.model import Findings, Layer, LeftOut, Pass
 from layertrack.trace.index import GpuEvent

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_right, insort
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import accumulate, islice, pairwise
+from operator import xor
 
 from layertrack.evidence.cadence.boundary import Boundaries, place_boundaries
 from layertrack.evidence.cadence.bounds import Bounds
@@ -120,14 +121,12 @@ class Cadence:
         return run
 
     def _has_two_batches(self, run: Run) -> bool:
-        text, vocabulary = self.sequence.text, run.shape.vocabulary
+        text = self.sequence.text
+        vocabulary = run.shape.vocabulary | self.sequence.hand_overs  # one kernel both sends and receives
         lead = [code for code in reversed(text[run.stretch.start : run.stretch.positions[0]]) if code not in vocabulary]
         tail = [code for code in text[run.stretch.positions[-1] : run.stretch.end] if code not in vocabulary]
 
-        def doubled(codes: list[str]) -> bool:
-            return any(set(Counter(codes[: 2 * size]).values()) == {2} for size in range(1, 9))
-
-        return run.depth % 2 == 0 and doubled(lead) and doubled(tail)
+        return run.depth % 2 == 0 and _opens_in_pairs(lead) and _opens_in_pairs(tail)
 
     def _doubt_short_runs(self) -> None:
         """A run that may have lost layers counts only where the model's other passes agree with it."""
@@ -168,6 +167,11 @@ class Cadence:
             if not run.fault and any(other.shape.kinds[0].counts == run.shape.kinds[0].counts for other in backward):
                 is_known_forward = self._bounds.autograd_is_recorded(run.stretch.positions[0])
                 run.fault = None if is_known_forward else BACKWARD
+
+
+def _opens_in_pairs(codes: list[str]) -> bool:
+    """Up to some point, every kernel has come an even number of times."""
+    return not all(accumulate(({code} for code in codes[:256]), xor))
 
 
 def _without_trifles(runs: list[Run]) -> list[Run]:

@@ -54,11 +54,12 @@ class Shape:
     @cached_property
     def repeats_like_layers(self) -> bool:
         """A name that serves twice in each layer, as one GEMM kernel does for two matrices, is two landmarks."""
-        if not self.in_step:
+        if not self.in_step or all(map(self.kinds[0].is_plain, self.vocabulary)):
             return False
         core = reduce(and_, (piece.counts for piece in self.kinds)).total()
         smallest = min(len(piece.text) for piece in self.kinds)
-        return core >= max(smallest / 3, min(4, 0.6 * smallest)) and neighbours_resemble(self.pieces)
+        is_even = len(self.pieces) > 6 and smallest >= 0.75 * median(len(piece.text) for piece in self.pieces)
+        return (is_even or core >= max(smallest / 3, min(4, 0.6 * smallest))) and neighbours_resemble(self.pieces)
 
     @cached_property
     def has_whole_ends(self) -> bool:
@@ -97,7 +98,7 @@ def _is_mostly_in(piece: Piece, ends: dict[str, list[int]]) -> bool:
             if fits:
                 durations.remove(min(fits, key=lambda duration: abs(duration - timing.median_ns)))
                 found, found_ns = found + 1, found_ns + timing.median_ns
-    return found >= 0.55 * len(piece.text) and found_ns >= 0.5 * piece.total_ns
+    return found >= 0.55 * len(piece.text) and found_ns >= 0.35 * piece.total_ns
 
 
 def _are_all_whole(pieces: list[Piece]) -> bool:

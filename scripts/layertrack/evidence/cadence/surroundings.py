@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
 
+from layertrack.evidence.cadence.breaks import MOST_DRAFT_STEPS
 from layertrack.evidence.cadence.likeness import Piece
 from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.cadence.shape import Shape, Shapes
-from layertrack.evidence.cadence.stretches import FEWEST_LAYERS, MOST_DRAFT_STEPS, Stretch, Stretches
+from layertrack.evidence.cadence.stretches import FEWEST_LAYERS, Stretch, Stretches
 
 FEW_LAYERS = 4  # repeats this short are common outside any stack
 _FEW_KERNELS = 9
@@ -86,7 +87,10 @@ class Surroundings:
             if extra < 1:
                 continue
             longer = self._shapes.of(other)
-            votes += (extra > 2 and bool(longer.in_step)) or (longer.repeats_like_layers and longer.has_whole_ends)
+            is_whole = longer.repeats_like_layers and longer.has_whole_ends
+            if is_whole and longer.companions and len(other.positions) > 2 * len(inner):
+                return True
+            votes += is_whole or (extra > 2 and bool(longer.in_step))
         # One GEMM kernel alone may just be in use elsewhere too.
         return votes > (len(shape.companions) > 2 and len(inner) > FEW_LAYERS)
 
