@@ -101,6 +101,11 @@ class Bounds:
         lost = self._lost_between(start - 1, end)
         return len(lost) if 2 * len(lost) >= layer_size or any("Graph" in call.name for call in lost) else 0
 
+    def strays_from_its_graph(self, stretch: Stretch) -> bool:
+        graphs = Counter(map(self._sequence.graph_at, stretch.positions))
+        graph, layers = graphs.most_common(1)[0]
+        return graph is not None and len(graphs) > 1 and layers > 0.6 * len(stretch.positions)
+
     def unexplained_idle_ns(self, stretch: Stretch, start: int, end: int) -> int:
         """Idle time that could hide lost layers, where no launch accounts for it."""
         sequence, kernels = self._sequence, self._sequence.kernels

@@ -114,6 +114,8 @@ class Cadence:
             run.fault = "its first or last layer is not whole"
         elif lost := bounds.lost_launches(edges[0], edges[-1], len(shape.kinds[0].text)):
             run.fault = f"the profiler lost the kernels of {lost} of its launches"
+        elif bounds.strays_from_its_graph(stretch):
+            run.fault = "most of its layers are in one graph replay and the rest are not, so it joins two passes"
         elif self._has_two_batches(run):
             run.fault = "it opens and closes twice over, as two interleaved micro-batches do"
         else:

@@ -103,7 +103,7 @@ def _is_mostly_in(piece: Piece, ends: dict[str, list[int]]) -> bool:
 
 def _are_all_whole(pieces: list[Piece]) -> bool:
     kinds = set(pieces)
-    in_step = any(all(piece.counts[code] == 1 for piece in kinds) for code in pieces[0].text[1:])
+    in_step = any(len({piece.counts[code] for piece in kinds}) == 1 for code in pieces[0].text[1:])
     return in_step and min(len(piece.text) for piece in kinds) >= 0.5 * median(len(piece.text) for piece in pieces)
 
 

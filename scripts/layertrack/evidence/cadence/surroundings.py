@@ -15,7 +15,7 @@ from layertrack.evidence.cadence.shape import Shape, Shapes
 from layertrack.evidence.cadence.stretches import FEWEST_LAYERS, Stretch, Stretches
 
 FEW_LAYERS = 4  # repeats this short are common outside any stack
-_FEW_KERNELS = 9
+_FEW_KERNELS = 8
 
 
 class Surroundings:
@@ -71,7 +71,7 @@ class Surroundings:
 
     def _companions_go_further(self, stretch: Stretch, shape: Shape) -> bool:
         """As attention does when the stretch is that of an MoE router, and dense layers come first."""
-        usual, inner, votes = shape.kinds[0], stretch.positions, 0
+        inner, votes = stretch.positions, 0
         for code in shape.companions:
             other = self._stretch_of(code, stretch.positions[0])
             first, end = (bisect_left(other.positions, edge) for edge in (stretch.start, stretch.end))
@@ -81,7 +81,7 @@ class Surroundings:
             elif first > 0 or end < len(other.positions):
                 # It runs on into the next stretch, so only a whole layer between the two stretches counts.
                 outer = ((a, b) for a, b in pairwise(other.positions[first:end]) if b < inner[0] or a > inner[-1])
-                extra = sum(self._holds_layer_work(*pair, usual) for pair in outer)
+                extra = sum(any(self._holds_layer_work(*pair, kind) for kind in shape.kinds[:4]) for pair in outer)
                 if extra and len(inner) <= FEW_LAYERS:
                     return True
             if extra < 1:
@@ -120,7 +120,7 @@ class Surroundings:
             # Not a cut pass of this same stack, which got no further than its dense layers.
             and all(kind.counts != other.kinds[0].counts for kind in shape.kinds)
             and other.repeats_like_layers
-            and any(_is_inside(layer, usual) for layer in other.kinds[:4])
+            and (any(_is_inside(layer, usual) for layer in other.kinds[:4]) or _repeats_the_head_of(other, shape))
             for other in self._shapes_beside(stretch, shape)
         )
 
@@ -130,6 +130,11 @@ class Surroundings:
             for edge, is_break in ((own.start - 1, own.follows_a_break), (own.end, own.precedes_a_break)):
                 if is_break and len((beside := self._stretches.containing(edge)).positions) >= FEWEST_LAYERS:
                     yield self._shapes.of(beside)
+
+
+def _repeats_the_head_of(other: Shape, shape: Shape) -> bool:
+    head = [code for code in other.tail if code not in other.vocabulary][:4]
+    return len(shape.positions) <= MOST_DRAFT_STEPS and len(set(head).intersection(shape.companions)) > 2
 
 
 def _is_inside(layer: Piece, larger: Piece) -> bool:
