@@ -60,7 +60,9 @@ class Bounds:
         heavy = [
             at
             for at, code in enumerate(opening)
-            if code not in shape.vocabulary and 2 * durations_ns[at] * len(usual.text) > usual.total_ns
+            if code not in shape.vocabulary
+            and not usual.is_plain(code)
+            and durations_ns[at] * len(usual.text) > usual.total_ns
         ]
         is_followed_by_layer_work = bool(heavy) and shape.vocabulary.issuperset(opening[heavy[-1] + 1 :])
         return is_followed_by_layer_work and not shape.vocabulary.isdisjoint(opening[: heavy[-1]])
@@ -164,7 +166,13 @@ class Bounds:
         if any(BACKWARD.search(self._sequence.names[code]) for code in shape.kinds[0].counts):
             return True
         launch = self._sequence.kernels[first].launch
-        return launch.thread in self._autograd_threads if launch else self._shows_its_forward_passes
+        if launch:
+            return launch.thread in self._autograd_threads
+        # Where a head should follow, an optimiser runs one kernel again and again.
+        following = "".join(code for code in shape.tail if code not in shape.vocabulary)[:6]
+        return self._shows_its_forward_passes or any(
+            code * 3 in following and code * 3 in shape.tail for code in following
+        )
 
     @cached_property
     def _shows_its_forward_passes(self) -> bool:

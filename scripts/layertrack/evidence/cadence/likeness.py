@@ -141,7 +141,10 @@ def _share_a_sub_block(lighter: Piece, heavier: Piece) -> bool:
     heaviest_ns = max(shared_ns + own_ns)
     # Halves share a norm and a sum. Two substantial kernels of the same name and length are matrix work.
     least_ns = max(2 * min(filter(None, once_ns), default=heaviest_ns), heaviest_ns / 10)
-    if len(once) >= 4 and sum(lighter.time_ns(code) >= least_ns and not lighter.is_plain(code) for code in once) > 1:
+    substantial = sum(lighter.time_ns(code) >= least_ns and not lighter.is_plain(code) for code in once)
+    busiest = max(lighter.counts, key=lighter.time_ns)
+    one_name_for_all = min(lighter.counts[busiest], heavier.counts[busiest]) > 1  # then `once` holds no GEMM
+    if len(once) >= 4 and substantial > 1 and not one_name_for_all:
         return True
     if not lighter.sub_block_marks() & heavier.sub_block_marks():
         return len(once_ns) >= 4 and max(once_ns) >= max(heaviest_ns, 3 * median(shared_ns))
