@@ -67,6 +67,19 @@ def test_no_folder_is_left_when_nothing_is_written(tmp_path, trace, flags, code)
     assert list(tmp_path.iterdir()) == [folder]
 
 
+def test_the_first_layer_numbers_one_later_stage(tmp_path):
+    folder = folder_of(tmp_path)
+    for stage in (0, 1):
+        generate(Model(depth=4, first_layer=4 * stage)).write(folder / f"TP-0-PP-{stage}.json")
+    done = label(folder, "--check", "--first-layer", 4).succeeded()
+    assert "PP-0.json: L0-L3" in done.stdout
+    assert "PP-1.json: L4-L7" in done.stdout
+    generate(Model(depth=4, first_layer=8)).write(folder / "TP-0-PP-2.json")
+    done = label(folder, "--check", "--first-layer", 4)
+    assert done.code == 3
+    assert "cannot number pipeline stages 1, 2" in done.stderr
+
+
 def test_a_folder_without_traces_is_an_error(tmp_path):
     done = label(folder_of(tmp_path))
     assert done.code == 2

@@ -121,6 +121,22 @@ def test_a_capture_that_closes_inside_the_last_layer_leaves_that_pass_out(tmp_pa
     assert result.stacks == [("model.layers", 4, 1)]
 
 
+def test_annotations_that_end_with_the_capture_need_the_depth(tmp_path):
+    headless = ["index_select", *layers(map(whole, range(5)))]
+    assert "its end is not in the capture" in labelled(tmp_path, record(*headless)).refusal
+    labelled(tmp_path, record(*headless), "--num-layers", 5).is_exact()
+    labelled(tmp_path, record(*headless, cut="profiler")).is_exact()
+
+
+@pytest.mark.parametrize("shape", [whole, in_parts])
+def test_a_backward_under_the_same_names_costs_no_forward_pass(tmp_path, shape):
+    forward, backward = step(layers(map(shape, range(5)))), [shape(number) for number in reversed(range(5))]
+    result = labelled(tmp_path, record(forward, *backward, forward, *backward)).is_exact()
+    assert [entry["reason"] for entry in result.report["left_out"]] == [
+        "its layers count down, as in a backward pass"
+    ] * 2
+
+
 def test_numbers_from_a_later_stage_must_be_confirmed(tmp_path):
     recording = record(step(layers(map(whole, range(8, 12)), first=8)))
     assert "--first-layer 8" in labelled(tmp_path, recording).refusal

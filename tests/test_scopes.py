@@ -8,6 +8,7 @@ import pytest
 
 from support.labels import Labelled, labelled
 from support.nested import (
+    Call,
     Kernel,
     attention,
     block,
@@ -24,6 +25,7 @@ from support.nested import (
     norm,
     note,
     record,
+    with_paths,
 )
 from support.product import label
 from synthetic import Capture, Model, generate, generate_ranks, merge, span_ns
@@ -208,6 +210,47 @@ def test_a_plain_module_named_like_the_layers_needs_the_depth(tmp_path):
     assert labelled(tmp_path, recording, "--num-layers", 7).stacks == [("DecoderLayer", 7, 1)]
 
 
+@pytest.mark.parametrize("keeps_parts", [False, True], ids=["no scope inside", "its parts' scopes"])
+@pytest.mark.parametrize("position", [0, 3, 7])
+def test_a_layer_without_a_scope_shifts_no_number(tmp_path, position, keeps_parts):
+    stack = blocks(8)
+    stack[position] = Call(None, stack[position].body) if keeps_parts else with_paths(stack[position], None)
+    model = causal_lm(*layers(stack))
+    recording = record(model, *SAMPLER, model, *SAMPLER)
+    assert "a layer that has no scope" in labelled(tmp_path, recording).refusal
+    assert labelled(tmp_path, recording, "--num-layers", 8).is_exact().methods == ["cadence"] * 2
+
+
+@pytest.mark.parametrize(
+    ("position", "odd"),
+    [
+        (0, lambda: module("MambaBlock", norm(), mamba())),
+        (5, lambda: module("MambaBlock", norm(), mamba())),
+        (2, lambda: module("HybridLayer", mamba(), block())),
+    ],
+)
+def test_a_heavy_sibling_that_may_be_a_layer_needs_the_depth(tmp_path, position, odd):
+    stack = blocks(5)
+    stack.insert(position, odd())
+    recording = record(causal_lm(*layers(stack)))
+    assert "may or may not count as a layer" in labelled(tmp_path, recording).refusal
+    labelled(tmp_path, recording, "--num-layers", 6).is_exact()
+    assert labelled(tmp_path, recording, "--num-layers", 5).stacks == [("DecoderLayer", 5, 1)]
+
+
+@pytest.mark.parametrize("size", [2, 4, 7])
+@pytest.mark.parametrize(("container", "flags"), [("Sequential", ()), ("Segment", ("--num-layers", 8))])
+def test_layers_grouped_in_containers_are_one_stack(tmp_path, size, container, flags):
+    stack = layers(blocks(8))
+    model = causal_lm(*(module(container, *stack[at : at + size]) for at in range(0, 8, size)))
+    assert labelled(tmp_path, record(model, model), *flags).is_exact().stacks == [("DecoderLayer", 8, 2)]
+
+
+def test_a_container_of_a_layers_halves_is_the_layer(tmp_path):
+    stack = [module("Sequential", *(module("PreNorm", norm(), half()) for half in (attention, mlp))) for _ in range(6)]
+    labelled(tmp_path, record(causal_lm(*layers(stack)))).is_exact()
+
+
 def test_a_stated_depth_must_fit_a_stack(tmp_path):
     recording = record(module("Vlm", vision_tower(3), causal_lm(*layers(blocks(6)))))
     labelled(tmp_path, recording, "--num-layers", 3).is_exact()
@@ -292,6 +335,8 @@ def test_the_step_annotation_names_the_phase(tmp_path, style, phases):
         (Model(depth=4, first_layer=8), "trace.json"),
         (Model(depth=4), "1767225600-TP-0-PP-1.trace.json"),
         (Model(depth=4), "dp0_pp2_tp0_rank4.pt.trace.json"),
+        (Model(depth=4), "pp0_job-TP-0-PP-1.json"),
+        (Model(depth=4), "x-TP0PP1.json"),
     ],
 )
 def test_a_later_pipeline_stage_needs_its_first_layer(tmp_path, model, name):
@@ -300,9 +345,56 @@ def test_a_later_pipeline_stage_needs_its_first_layer(tmp_path, model, name):
     assert labelled(tmp_path, trace, "--first-layer", 8, name=name).rows == {(0, "Layer guide"): [[8, 9, 10, 11]] * 2}
 
 
-@pytest.mark.parametrize("name", ["TP-0-PP-0.trace.json", "app1.json"])
+@pytest.mark.parametrize("name", ["TP-0-PP-0.trace.json", "app1.json", "pp2-x-TP-0-PP-0.json"])
 def test_the_first_pipeline_stage_needs_nothing(tmp_path, name):
     labelled(tmp_path, generate(Model(depth=4, last_stage=False)), name=name).is_right()
+
+
+@pytest.mark.parametrize(
+    "lead", ["index_gather", module("RotaryEmbedding", "vectorized_gather"), module("Dropout", "dropout")]
+)
+def test_only_an_embedding_cancels_a_receive(tmp_path, lead):
+    step = "nccl_SendRecv", module("Stage", lead, *blocks(4), "nccl_SendRecv")
+    assert "a receive comes where" in labelled(tmp_path, record(*step * 3)).refusal
+
+
+@pytest.mark.parametrize("lead", [["vectorized_gather"], ["copy", "fill", "lookup"]])
+def test_the_send_of_the_pass_before_is_no_receive(tmp_path, lead):
+    stage = module("Stage", *lead, *layers(blocks(4)))
+    labelled(tmp_path, record(*["nccl_SendRecv", stage] * 3)).is_exact()
+
+
+def merged_stages(*names):
+    """One file with a GPU for each name, each running four layers of a class of its own."""
+    recording = record()
+    for name in names:
+        for event in record(causal_lm(*blocks(4, f"{name[-2:]}Layer"))).events:
+            recording.events.append({**event, "pid": f"[{name}] {event['pid']}"})
+    return recording
+
+
+def test_the_first_layer_is_the_later_stages_alone(tmp_path):
+    result = labelled(tmp_path, merged_stages("TP00-PP00", "TP00-PP01"), "--first-layer", 4)
+    assert {pid: passes for (pid, _), passes in result.rows.items()} == {
+        "[TP00-PP00] 0": [[0, 1, 2, 3]],
+        "[TP00-PP01] 0": [[4, 5, 6, 7]],
+    }
+    assert "keeps its numbers from L0" in result.done.stdout
+
+
+@pytest.mark.parametrize(
+    ("names", "words"), [(("PP01", "PP02"), "cannot number pipeline stages 1, 2"), (("PP00",), "first pipeline stage")]
+)
+def test_a_first_layer_that_the_stages_contradict_is_refused(tmp_path, names, words):
+    assert words in labelled(tmp_path, merged_stages(*names), "--first-layer", 4).refusal
+
+
+@pytest.mark.parametrize("flags", [(), ("--num-layers", 4)])
+def test_a_stage_must_end_within_its_config(tmp_path, flags):
+    (config := tmp_path / "config.json").write_text('{"num_hidden_layers": 4}')
+    recording = record(causal_lm(*blocks(4)))
+    assert "end at L5" in labelled(tmp_path, recording, "--config", config, "--first-layer", 2, *flags).refusal
+    assert labelled(tmp_path, recording, "--first-layer", 2, *flags).rows == {(0, "Layer guide"): [[2, 3, 4, 5]]}
 
 
 def test_each_gpu_of_a_merged_file_is_labelled_by_itself(tmp_path):

@@ -21,6 +21,7 @@ from layertrack.cli.job import Outcome, default_name
 from layertrack.cli.label import label_with_report
 from layertrack.errors import LayerTrackError, NotAWorkerTrace
 from layertrack.evidence.depth import stated_depths
+from layertrack.evidence.stages import require_one_later_stage, stage_in_name
 from layertrack.report.document import Report
 from layertrack.report.ranks import rank_lines, slowest_ranks
 
@@ -35,6 +36,9 @@ def label_folder(options: argparse.Namespace) -> Outcome:
     traces = sorted(
         (path for path in options.trace.iterdir() if path.is_file() and _is_candidate(path, options)), key=_rank_order
     )
+    stages = [stage_in_name(path.name) for path in traces]
+    if options.first_layer is not None:
+        require_one_later_stage(stages, "Label each stage's traces by themselves.")
     folder = options.output or options.trace
     if folder.exists() and not folder.is_dir():
         raise LayerTrackError(f"{folder} is a file. When --trace is a folder, --output is a folder too.")
@@ -42,7 +46,8 @@ def label_folder(options: argparse.Namespace) -> Outcome:
     if created:
         folder.mkdir(parents=True)
     try:
-        results = sorted(_in_parallel([_options_for(path, folder, options) for path in traces]), key=_result_order)
+        jobs = [_options_for(path, folder, options) for path in traces]
+        results = sorted(_in_parallel(jobs, beside_later_stage=any(stages)), key=_result_order)
     finally:
         for path in created:
             with suppress(OSError):
@@ -52,7 +57,10 @@ def label_folder(options: argparse.Namespace) -> Outcome:
         raise LayerTrackError(
             f"{options.trace} holds no worker trace (.json or .json.gz). Pass the ranks' folder.{why}"
         )
-    return _outcome(results, folder, check=options.check)
+    outcome = _outcome(results, folder, check=options.check)
+    if options.first_layer and 0 in stages and any(stages):
+        outcome.lines.append("The first pipeline stage keeps its numbers from L0; --first-layer is the later one's.")
+    return outcome
 
 
 def _is_candidate(path: Path, options: argparse.Namespace) -> bool:
@@ -78,7 +86,7 @@ def _options_for(trace: Path, folder: Path, options: argparse.Namespace) -> argp
     return own
 
 
-def _in_parallel(jobs: list[argparse.Namespace]) -> Iterator[Report]:
+def _in_parallel(jobs: list[argparse.Namespace], *, beside_later_stage: bool) -> Iterator[Report]:
     """One process for each trace, so that one that is killed for its memory takes no other with it."""
     context = multiprocessing.get_context("spawn")
     waiting = jobs[::-1]
@@ -88,7 +96,7 @@ def _in_parallel(jobs: list[argparse.Namespace]) -> Iterator[Report]:
             while waiting and len(running) < min(os.cpu_count() or 1, _MOST_PROCESSES):
                 receiver, sender = context.Pipe(duplex=False)
                 job = waiting.pop()
-                worker = context.Process(target=_label_one, args=(job, sender))
+                worker = context.Process(target=_label_one, args=(job, beside_later_stage, sender))
                 worker.start()
                 sender.close()
                 running[receiver] = worker, job.trace
@@ -107,13 +115,13 @@ def _in_parallel(jobs: list[argparse.Namespace]) -> Iterator[Report]:
             process.join()
 
 
-def _label_one(options: argparse.Namespace, sender: Connection) -> None:
+def _label_one(options: argparse.Namespace, beside_later_stage: bool, sender: Connection) -> None:
     if os.name != "nt":  # the parent passes Ctrl-C on as SIGTERM; a second signal would cut the clean-up short
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     stop_cleanly_on_signals()
     with suppress(KeyboardInterrupt):
         try:
-            outcome, report = label_with_report(options, speak=False)
+            outcome, report = label_with_report(options, speak=False, beside_later_stage=beside_later_stage)
             kept = ("status", "source_file", "output", "report", "stacks", "gpus", "passes_left_out", "notes")
             result = {key: outcome.summary[key] for key in kept if key in outcome.summary}
             sender.send({**result, "exit_code": 0, "layer_groups": report["layer_groups"]})

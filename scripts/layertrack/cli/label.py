@@ -37,7 +37,9 @@ def label_trace(options: argparse.Namespace) -> Outcome:
     return label_with_report(options, speak=not options.json)[0]
 
 
-def label_with_report(options: argparse.Namespace, *, speak: bool) -> tuple[Outcome, Report]:
+def label_with_report(
+    options: argparse.Namespace, *, speak: bool, beside_later_stage: bool = False
+) -> tuple[Outcome, Report]:
     """With `speak`, a refused --check still prints what the trace holds."""
     require_file(options.trace)
     depths = stated_depths(options.num_layers, options.config)
@@ -49,6 +51,8 @@ def label_with_report(options: argparse.Namespace, *, speak: bool) -> tuple[Outc
     gpus = chosen_gpus(index, options.pid, options.device)
     reference = open_trace(options.reference_trace, progress) if options.reference_trace else None
     request = Request(gpus, depths, options.first_layer, options.layer_scope, reference, _claim(options))
+    request.configured = next(iter(stated_depths(None, options.config)), None)
+    request.beside_later_stage = beside_later_stage
     decision = decide(index, request)
     held = contents(index, gpus, decision) if options.check or decision.refusal else None
     if decision.refusal:

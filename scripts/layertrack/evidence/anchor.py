@@ -34,6 +34,9 @@ class Claim:
         first = self.offset + number * self.matches_per_pass(depth)
         return matches[first : first + depth * self.stride : self.stride]
 
+    def first_extra(self, matches: list[GpuEvent], depth: int, number: int) -> GpuEvent | None:
+        return matches[self.offset + (number + 1) * self.matches_per_pass(depth) - self.extras] if self.extras else None
+
 
 def matching_kernels(gpu: Gpu, regex: re.Pattern[str]) -> list[GpuEvent]:
     names = {name for name in {event.name for event in gpu.work} if regex.search(name)}
@@ -64,7 +67,8 @@ def claimed_passes(gpu: Gpu, matches: list[GpuEvent], claim: Claim, depth: int) 
         following = claim.anchors(matches, depth, number + 1)
         limit_ns = following[0].start_ns if following else gpu.work[-1].start_ns + 1
         edges_ns = [*map(_start_of, anchors), limit_ns]
-        last = anchors[-1] if ends is None else _last_end_match(ends, edges_ns, number)
+        extra = claim.first_extra(matches, depth, number)
+        last = anchors[-1] if ends is None else _last_end_match(ends, edges_ns, extra, number)
         cuts = [bisect_left(gpu.work, time_ns, key=_start_of) for time_ns in (*edges_ns[:-1], last.start_ns + 1)]
         edges_ns[-1] = min(last.end_ns, limit_ns) if following else last.end_ns
         layers = [
@@ -78,8 +82,11 @@ def claimed_passes(gpu: Gpu, matches: list[GpuEvent], claim: Claim, depth: int) 
     return passes
 
 
-def _last_end_match(ends: list[GpuEvent], edges_ns: list[int], pass_number: int) -> GpuEvent:
+def _last_end_match(ends: list[GpuEvent], edges_ns: list[int], extra: GpuEvent | None, pass_number: int) -> GpuEvent:
     cuts = [bisect_left(ends, time_ns, key=_start_of) for time_ns in edges_ns]
+    # What follows an extra match, such as a draft model's layer, is not the last layer's, once that has ended.
+    if extra and (before_extra := bisect_left(ends, extra.start_ns, key=_start_of)) > cuts[-2]:
+        cuts[-1] = before_extra
     for layer, (first, end) in enumerate(pairwise(cuts)):
         if end - first != 1:
             raise Refusal(

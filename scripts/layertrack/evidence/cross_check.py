@@ -7,12 +7,14 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
+from itertools import accumulate, pairwise
 from operator import attrgetter
 
 from layertrack.evidence.anchor import Claim
 from layertrack.evidence.cadence.passes import once_in_each_layer
 from layertrack.evidence.cadence.runs import BACKWARD, Cadence
+from layertrack.evidence.cadence.stretches import Stretch
 from layertrack.evidence.model import EXACT_METHODS, Pass, short_name
 from layertrack.trace.index import Gpu, GpuEvent
 
@@ -33,15 +35,12 @@ def cross_check(claim: Claim, depth: int, matches: list[GpuEvent], proven: list[
     """`proven` holds this GPU's whole passes, of any depth and numbered from zero."""
     owners = {event: (found, layer.layer_id) for found in proven for layer in found.layers for event in layer.work}
     kernels = [event for event in cadence.sequence.gpu.work if event.category == "kernel"]
-    verdict = Verdict([])
+    verdict, unproven = Verdict([]), _SequenceCheck(matches, claim, cadence)
     for number in range(claim.passes):
         anchors = claim.anchors(matches, depth, number)
         passes = Counter(owners[anchor][0] for anchor in anchors if anchor in owners)
         home = passes.most_common(1)[0][0] if passes else None
-        if home:
-            objection = _against_proven(anchors, home, owners, kernels)
-        else:
-            objection = _against_sequence(anchors, matches, claim, cadence)
+        objection = _against_proven(anchors, home, owners, kernels) if home else unproven.objection(anchors)
         verdict.confirmed_by.append(home.method if home and not objection else None)
         if objection and not verdict.objection:
             verdict.objection = f"in pass {number}, {objection}"
@@ -92,36 +91,62 @@ def _against_proven(
     return None
 
 
-def _against_sequence(anchors: list[GpuEvent], matches: list[GpuEvent], claim: Claim, cadence: Cadence) -> str | None:
-    sequence = cadence.sequence
-    position_of = {kernel: at for at, kernel in enumerate(sequence.kernels)}
-    if any(a.launch and sequence.host.threads[a.launch.thread].backward.at(a.launch.start_ns) for a in anchors):
-        return "some anchors lie in a backward pass"
-    if not all(anchor in position_of for anchor in anchors):
+class _SequenceCheck:
+    """Checks passes that nothing has proven. What holds for the whole trace is worked out once."""
+
+    def __init__(self, matches: list[GpuEvent], claim: Claim, cadence: Cadence) -> None:
+        self._matches, self._stride, self._cadence = matches, claim.stride, cadence
+        self._position_of = {kernel: at for at, kernel in enumerate(cadence.sequence.kernels)}
+        self._runs = sorted(cadence.runs, key=lambda run: run.edges[0])
+        self._reached = list(accumulate((run.edges[-1] for run in self._runs), max))
+
+    def objection(self, anchors: list[GpuEvent]) -> str | None:
+        threads = self._cadence.sequence.host.threads
+        if any(a.launch and threads[a.launch.thread].backward.at(a.launch.start_ns) for a in anchors):
+            return "some anchors lie in a backward pass"
+        if not all(anchor in self._position_of for anchor in anchors):
+            return None
+        claimed = sorted(self._position_of[anchor] for anchor in anchors)
+        return self._break_inside(claimed) or self._against_runs(claimed)
+
+    @cached_property
+    def _stretches_of_all_matches(self) -> list[Stretch]:
+        positions = [self._position_of[match] for match in self._matches if match in self._position_of]
+        return list(self._cadence.stretches.split(positions))
+
+    def _break_inside(self, claimed: list[int]) -> str | None:
+        sequence = self._cadence.sequence
+        # The neighbouring passes' anchors show what an ordinary gap looks like, where the claim is short.
+        stretches = (
+            self._stretches_of_all_matches if self._stride == 1 else list(self._cadence.stretches.split(claimed))
+        )
+        at = bisect_left(stretches, claimed[0], key=lambda stretch: stretch.positions[-1])
+        if at == len(stretches) or stretches[at].positions[-1] >= claimed[-1]:
+            return None
+        stretch = stretches[at]
+        inside = sum(position <= stretch.positions[-1] for position in claimed)
+        usual = set(sequence.text[stretch.positions[0] : stretch.positions[-1]])
+        strangers = [at for at in range(stretch.positions[-1] + 1, stretch.end) if sequence.text[at] not in usual]
+        heaviest = max(strangers, key=sequence.durations_ns.__getitem__, default=None)
+        example = "" if heaviest is None else f" (such as {short_name(sequence.kernels[heaviest].name, 48)})"
+        return f"one pass ends and another begins after the claimed L{inside - 1}{example}"
+
+    def _against_runs(self, claimed: list[int]) -> str | None:
+        first, last = claimed[0], claimed[-1]
+        end = bisect_left(self._runs, last + 1, key=lambda run: run.edges[0])
+        for run in self._runs[bisect_left(self._reached, first + 1) : end]:
+            if first < run.edges[-1]:
+                before = bisect_left(run.edges, first + 1) - 1
+                after = run.depth - bisect_left(run.edges, last + 1)
+                if run.fault == BACKWARD:
+                    return "the anchors lie in what looks like a backward pass"
+                if before > 0 or after > 0:
+                    return (
+                        f"the same layers run on without a break, {max(before, 0)} before it and {max(after, 0)} after"
+                    )
+                if run.start_shown_by and run.end_shown_by and run.depth != len(claimed):
+                    return f"the anchors span a run of {run.depth} layers, not {len(claimed)}"
         return None
-    first, last = position_of[anchors[0]], position_of[anchors[-1]]
-    claimed = {position_of[anchor] for anchor in anchors}
-    # The neighbouring passes' anchors show what an ordinary gap looks like, where the claim is short.
-    around = [position_of[m] for m in matches if m in position_of] if claim.stride == 1 else sorted(claimed)
-    for stretch in cadence.stretches.split(around):
-        if first <= stretch.positions[-1] < last:
-            inside = sum(position <= stretch.positions[-1] for position in claimed)
-            usual = {code for a, b in pairwise(stretch.positions) for code in sequence.text[a:b]}
-            strangers = [at for at in range(stretch.positions[-1] + 1, stretch.end) if sequence.text[at] not in usual]
-            heaviest = max(strangers, key=sequence.durations_ns.__getitem__, default=None)
-            example = "" if heaviest is None else f" (such as {short_name(sequence.kernels[heaviest].name, 48)})"
-            return f"one pass ends and another begins after the claimed L{inside - 1}{example}"
-    for run in cadence.runs:
-        if run.edges[0] <= last and first < run.edges[-1]:
-            before = bisect_left(run.edges, first + 1) - 1
-            after = run.depth - bisect_left(run.edges, last + 1)
-            if run.fault == BACKWARD:
-                return "the anchors lie in what looks like a backward pass"
-            if before > 0 or after > 0:
-                return f"the same layers run on without a break, {max(before, 0)} before it and {max(after, 0)} after"
-            if run.start_shown_by and run.end_shown_by and run.depth != len(anchors):
-                return f"the anchors span a run of {run.depth} layers, not {len(anchors)}"
-    return None
 
 
 def suggest_anchors(gpu: Gpu, first: Pass) -> Iterator[dict[str, object]]:

@@ -16,6 +16,8 @@ _COMMUNICATION = re.compile(
     r"(?i)[nr]ccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|all2all|send_?recv|cross_device_reduce"
     r"|deep_?ep|nvshmem|mscclpp|quick_?reduce"
 )
+# VocabParallelEmbedding, PatchEmbed, indexSelectLargeIndex; a later pipeline stage has a rotary embedding too
+_EMBEDDING = re.compile(r"(?i)^(?!.*(?:rotary|rope(?!r))).*(?:embed|index_?select)")
 _NAME_NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::")
 
 
@@ -92,6 +94,12 @@ def work_of(passes: Iterable[Pass]) -> set[GpuEvent]:
 @cache
 def is_communication(name: str) -> bool:
     return bool(_COMMUNICATION.search(name))
+
+
+@cache
+def is_embedding(name: str) -> bool:
+    """`name` is a kernel's or a module class's."""
+    return bool(_EMBEDDING.search(name))
 
 
 @cache

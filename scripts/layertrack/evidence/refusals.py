@@ -70,6 +70,8 @@ def nothing_holds(index: TraceIndex, depths: list[Depth], left_out: list[LeftOut
             "the trace has no GPU work, and no stack of layer scopes. "
             f"Capture it with CUDA activity and with_stack=True.{other_scopes}"
         )
+    if reasons and all("against --first-layer" in reason for reason, _ in reasons):
+        return f"the trace contradicts --first-layer.{listed}\nCheck it against the deployment's pipeline split."
     if any("--first-layer" in reason for reason, _ in reasons):
         return (
             f"the number of the first layer is not known.{listed}\n"

@@ -20,9 +20,9 @@ from layertrack.evidence.reference import reference_passes, templates_of
 from layertrack.evidence.refusals import Candidate, candidates_of, depth_misfit, nothing_holds
 from layertrack.evidence.scopes.kernel_paths import passes_from_paths
 from layertrack.evidence.scopes.passes import find_runs, place_on_gpus
-from layertrack.evidence.scopes.run import END_NOT_SHOWN, START_NOT_SHOWN, ScopedRun
+from layertrack.evidence.scopes.run import OPEN_TO_CADENCE, ScopedRun
 from layertrack.evidence.scopes.training import training_passes
-from layertrack.evidence.stages import apply_first_layer
+from layertrack.evidence.stages import Numbering, apply_first_layer, stage_in_name
 from layertrack.trace.index import Gpu, GpuEvent, TraceIndex
 
 
@@ -34,6 +34,12 @@ class Request:
     layer_scope: re.Pattern[str] | None = None
     reference: TraceIndex | None = None
     claim: Claim | None = None
+    configured: Depth | None = None  # the config's own depth, which --num-layers does not replace
+    beside_later_stage: bool = False
+
+    @property
+    def numbering(self) -> Numbering:
+        return Numbering(self.first_layer, self.configured, self.beside_later_stage)
 
 
 @dataclass
@@ -69,7 +75,7 @@ class _Decider:
         else:
             self._by_order_of_kernels()
             self._require_stated_depth()
-            numbered = apply_first_layer(decision.passes, self.index, request.first_layer, self._main_stacks())
+            numbered = apply_first_layer(decision.passes, self.index, request.numbering, self._main_stacks())
             decision.passes = []
             decision.extend(numbered)
             labelled = set(decision.passes)
@@ -94,7 +100,7 @@ class _Decider:
             placed = place_on_gpus(run, has_gpus=bool(self.index.gpus))
             if isinstance(placed, LeftOut):
                 decision.left_out += [placed] * (placed.pid not in others)
-                ruled_on = self.cut_work if run.fault in (START_NOT_SHOWN, END_NOT_SHOWN) else self.spoken_for
+                ruled_on = self.cut_work if run.fault in OPEN_TO_CADENCE else self.spoken_for
                 ruled_on.update(event for calls in run.launches_by_block() for call in calls for event in call.work)
             else:
                 self.scoped[run] = [found for found in placed if found.pid not in others]
@@ -179,12 +185,13 @@ class _Decider:
             raise Refusal(depth_misfit(self.request.depths, decision.passes, decision.candidates))
 
     def _main_stacks(self) -> set[str]:
-        """Where --first-layer applies: the fitting stack with the most work."""
-        fitting, time_ns = self._fitting_stacks(), Counter[str]()
+        """Where --first-layer applies: in each named stage, the fitting stack with the most work."""
+        fitting = self._fitting_stacks()
+        by_stage: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
         for found in self.decision.passes:
             if found.stack in fitting or not fitting:
-                time_ns[found.stack] += found.end_ns - found.start_ns
-        return {stack for stack, _ in time_ns.most_common(1)}
+                by_stage[stage_in_name(str(found.pid))][found.stack] += found.end_ns - found.start_ns
+        return {time_ns.most_common(1)[0][0] for time_ns in by_stage.values()}
 
     def _by_anchor(self, claim: Claim) -> None:
         decision, depth = self.decision, self.request.depths[0].layers
@@ -208,8 +215,9 @@ class _Decider:
             decision.notes.append(
                 "The labels are asserted by the user: the trace neither confirms nor contradicts them."
             )
-        numbered = apply_first_layer(passes, self.index, self.request.first_layer, {passes[0].stack})
+        numbered = apply_first_layer(passes, self.index, self.request.numbering, {passes[0].stack})
         decision.passes, decision.left_out = numbered.passes, numbered.left_out
+        decision.notes += numbered.notes
 
     def _drop_interleaved_passes(self) -> None:
         """One flat row cannot show two passes at once. Passes may still overlap by the end of a layer."""

@@ -63,6 +63,17 @@ def is_attention(node: Node) -> bool:
     return bool(_ATTENTION.search(node.own_class)) and not _PRIMITIVE.search(node.own_class)
 
 
+def is_connector(node: Node) -> bool:
+    return bool(_CONNECTOR.search(node.module_class))
+
+
+def resembles_a_layer(node: Node, parent: Node) -> bool:
+    """It has a module such as a mixer inside, and a norm of its own or a layer's name."""
+    has_norm = any("Norm" in child.own_class for child in node.core.children)
+    is_built_so = bool(_composite_parts(node)) and (has_norm or _last_word(node) in ("Layer", "Block"))
+    return node.is_module and is_built_so and _could_be_a_layer(node, parent) and not is_connector(node)
+
+
 def plainer_blocks(blocks: list[Node]) -> set[Node]:
     """Blocks of a rarer class that is made of bricks alone, where the others are made of modules such as attention."""
     composite = {block.module_class for block in blocks if _composite_parts(block)}
@@ -89,12 +100,14 @@ def _belongs(nodes: list[Node], blocks: list[Node], typical_weight: float, paren
     samples = {block.module_class: block for block in blocks[len(blocks) // 2 :] + blocks[: len(blocks) // 2]}
     if any(inner.own_class in samples for inner in node.core.descendants()):
         return False  # a tower or a prediction head with layers of its own
+    same_word = any(_last_word(node) == _last_word(sample) for sample in samples.values())
+    if not same_word and any(node.own_class in _composite_parts(sample) for sample in samples.values()):
+        return False  # part of a layer whose own scope is missing
     if any(_composite_parts(node) & _composite_parts(sample) for sample in samples.values()):
         return True
-    if _CONNECTOR.search(node.module_class):
+    if is_connector(node):
         return False
     share = node.weight / typical_weight
-    same_word = any(_last_word(node) == _last_word(sample) for sample in samples.values())
     if same_word and any(map(is_attention, node.core.children)):
         return True  # however light: a dense layer launches a fraction of what its neighbours' experts do
     first_ns, last_ns = blocks[0].scope.start_ns, blocks[-1].scope.start_ns

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 from itertools import groupby, pairwise
 
 from layertrack.evidence.host import HostThread, launches_between, step_phase
-from layertrack.evidence.scopes.modules import Siblings, as_run, split_into_runs
+from layertrack.evidence.scopes.modules import as_run, split_into_runs
 from layertrack.evidence.scopes.numbered import layer_number
 from layertrack.evidence.scopes.run import START_NOT_SHOWN, Block, ScopedRun
-from layertrack.evidence.scopes.tree import Node, build_tree
+from layertrack.evidence.scopes.tree import Node, Siblings, build_tree
 from layertrack.trace.index import MODULE_PREFIX
 
 

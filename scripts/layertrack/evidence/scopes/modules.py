@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import pairwise
 
 from layertrack.evidence.host import HostThread, launches_between, step_phase
+from layertrack.evidence.model import is_embedding
 from layertrack.evidence.scopes.blocks import are_kin, choose_blocks, identities, is_attention, plainer_blocks
-from layertrack.evidence.scopes.run import END_NOT_SHOWN, START_NOT_SHOWN, Block, ScopedRun
-from layertrack.evidence.scopes.tree import Node, build_tree
+from layertrack.evidence.scopes.containers import open_containers
+from layertrack.evidence.scopes.missed import has_unscoped_layer, possible_layers
+from layertrack.evidence.scopes.run import (
+    DEPTH_SETTLES,
+    END_NOT_SHOWN,
+    START_NOT_SHOWN,
+    UNSCOPED_LAYER,
+    Block,
+    ScopedRun,
+)
+from layertrack.evidence.scopes.tree import Node, Siblings, build_tree
 from layertrack.trace.index import MODULE_PREFIX, Scope
 
 _DEEPEST_SEARCH = 60
-_DEPTH_SETTLES = "the model's depth (--config) settles that"
-
-
-@dataclass
-class Siblings:
-    """A run of blocks, and the other children of their parent on each side of it."""
-
-    parent: Node
-    blocks: list[Node]
-    before: list[Node]
-    after: list[Node]
 
 
 def module_runs(host: HostThread, depths: Collection[int], *, on_gpu: bool) -> list[ScopedRun]:
-    found = _Search().under(module_tree(host, on_gpu=on_gpu), 0)
+    search = _Search(depths)
+    found = search.under(module_tree(host, on_gpu=on_gpu), 0)
     # Where a layer's own scope is missing, its experts look outermost. They are still parts of a layer.
     samples = {block.module_class: block for siblings in found for block in siblings.blocks}
     inner = {(n.parent.own_class, n.own_class) for b in samples.values() for n in b.core.descendants() if n.parent}
@@ -40,7 +39,24 @@ def module_runs(host: HostThread, depths: Collection[int], *, on_gpu: bool) -> l
         if (siblings.parent.own_class, siblings.blocks[0].own_class) not in inner
         and (siblings.parent.is_module or siblings.blocks[0].module_class not in inner_classes)
     ]
-    return [_settled(as_run(siblings, host), siblings.blocks, depths) for siblings in outer]
+    return [_with_every_layer(siblings, host, depths, search) for siblings in outer]
+
+
+def _with_every_layer(siblings: Siblings, host: HostThread, depths: Collection[int], search: _Search) -> ScopedRun:
+    """Where a layer may lie outside the blocks, only a stated depth says whether one does."""
+    run = _settled(as_run(siblings, host), siblings.blocks, depths)
+    if run.fault or len(run.blocks) in depths:
+        return run
+    if has_unscoped_layer(siblings, host):
+        run.fault = UNSCOPED_LAYER
+    elif possible := possible_layers(siblings, lambda node: bool(search.under(node, 0))):
+        blocks = sorted(siblings.blocks + possible, key=lambda node: node.scope.start_ns)
+        if len(blocks) in depths:
+            before, after = ([n for n in side if n not in possible] for side in (siblings.before, siblings.after))
+            return as_run(replace(siblings, blocks=blocks, before=before, after=after), host)
+        classes = " and ".join(sorted({node.module_class for node in possible}))
+        run.fault = f"the {classes} beside its {run.stack} scopes may or may not count as a layer; {DEPTH_SETTLES}"
+    return run
 
 
 def module_tree(host: HostThread, *, on_gpu: bool) -> Node:
@@ -49,7 +65,8 @@ def module_tree(host: HostThread, *, on_gpu: bool) -> Node:
 
 
 class _Search:
-    def __init__(self) -> None:
+    def __init__(self, depths: Collection[int]) -> None:
+        self._depths = depths
         self._known: dict[Node, list[Siblings]] = {}
 
     def under(self, parent: Node, level: int) -> list[Siblings]:
@@ -60,6 +77,7 @@ class _Search:
         return self._known[parent]
 
     def _outermost(self, parent: Node, level: int) -> list[Siblings]:
+        open_containers(parent, self._depths)
         blocks = [block for block in choose_blocks(parent) if block.is_module]
         if blocks and not self._are_whole_models(blocks, parent, level):
             chosen = set(blocks)
@@ -107,17 +125,22 @@ def split_into_runs(parent: Node, blocks: list[Node]) -> Iterator[Siblings]:
     names = identities(blocks)
     repeats = len(set(names)) < len(names)
     last_of_class = {block.module_class: at for at, block in enumerate(blocks)}
+
+    def run_of(first: int, end: int) -> Siblings:
+        previous = blocks[first - 1] if first else None
+        return Siblings(parent, blocks[first:end], between[first], between[first + 1 : end], between[end], previous)
+
     first, seen, classes_last_until = 0, set[str](), -1
     for at, name in enumerate(names):
         unusual = any(node.weight and 2 * gaps_with[node.own_class] < len(blocks) for node in between[at])
         # Within one module call, an odd sibling ends the stack only where the kind of block changes for good.
         ends_stack = unusual and (repeats or not parent.is_module or classes_last_until < at)
         if at and (name in seen or ends_stack):
-            yield Siblings(parent, blocks[first:at], between[first], between[at])
+            yield run_of(first, at)
             first, seen = at, set()
         seen.add(name)
         classes_last_until = max(classes_last_until, last_of_class[blocks[at].module_class])
-    yield Siblings(parent, blocks[first:], between[first], between[-1])
+    yield run_of(first, len(blocks))
 
 
 def as_run(siblings: Siblings, host: HostThread) -> ScopedRun:
@@ -134,7 +157,9 @@ def as_run(siblings: Siblings, host: HostThread) -> ScopedRun:
         blocks,
         f"{len(nodes)} {' and '.join(classes)} scopes{place}",
         _fault(siblings, host),
-        has_embedding=any(node.weight and not re.search("(?i)rotary|rope", node.own_class) for node in siblings.before),
+        has_embedding=any(
+            n.weight and is_embedding(n.own_class) for node in siblings.before for n in (node, *node.children)
+        ),
     )
 
 
@@ -204,14 +229,14 @@ def _settled(run: ScopedRun, nodes: list[Node], depths: Collection[int]) -> Scop
         else:
             classes = " and ".join(dict.fromkeys(node.module_class for node in nodes))
             doubt = f"its {classes} scopes take turns, and may be layers or parts of layers"
-            run.fault = run.fault or f"{doubt}; {_DEPTH_SETTLES}"
+            run.fault = run.fault or f"{doubt}; {DEPTH_SETTLES}"
     elif plain := plainer_blocks(nodes):
         classes = " and ".join(sorted({node.module_class for node in plain}))
         if len(nodes) - len(plain) in depths:
             run.blocks = [block for block, node in zip(run.blocks, nodes, strict=True) if node not in plain]
             run.evidence += f", less the {len(plain)} {classes}"
         else:
-            run.fault = run.fault or f"its {classes} scopes may or may not count as layers; {_DEPTH_SETTLES}"
+            run.fault = run.fault or f"its {classes} scopes may or may not count as layers; {DEPTH_SETTLES}"
     return run
 
 

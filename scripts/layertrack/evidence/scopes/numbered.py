@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from layertrack.evidence.host import HostThread, launches_between, outermost, step_phase
 from layertrack.evidence.scopes.run import END_NOT_SHOWN, START_NOT_SHOWN, Block, ScopedRun
@@ -21,6 +21,8 @@ _PATH = re.compile(r"\w\.\d")
 _ANY_NUMBER = re.compile(r"(\D*?)\W?(\d{1,5})(?!\d)")
 # FSDP::post_backward_reduce (layers.3), FSDP::all_gather (layers.4)
 _NOT_THE_FORWARD = re.compile(r"(?i)backward|bwd|prefetch|^FSDP::(?!p\w+_forward)")
+_COUNTS_DOWN = "its layers count down, as in a backward pass"
+_FEWEST_COUNTING_DOWN = 3
 
 
 @cache
@@ -51,7 +53,7 @@ class _Numbered:
         return min(counts.values()) > 1 or any(n > 1 and re.search(r"\d\W*$", name) for name, n in counts.items())
 
 
-def numbered_runs(host: HostThread, scopes: list[Scope], *, chosen: bool) -> list[ScopedRun]:
+def numbered_runs(host: HostThread, scopes: list[Scope], depths: Collection[int], *, chosen: bool) -> list[ScopedRun]:
     by_stack: defaultdict[str, list[tuple[int, Scope]]] = defaultdict(list)
     numbered = [scope for scope in scopes if layer_number(scope.name, any_number=chosen)]
     for scope in outermost(numbered if chosen else _without_passes(numbered)):
@@ -59,15 +61,17 @@ def numbered_runs(host: HostThread, scopes: list[Scope], *, chosen: bool) -> lis
             by_stack[found[0]].append((found[1], scope))
     runs = []
     for stack, own in by_stack.items():
-        passes = [_without_drafts(layers) for layers in _ascending(own)]
-        for layers in passes:
+        forward, countdowns = _without_countdowns(own)
+        passes = [_without_drafts(layers) for layers in _ascending(forward)]
+        faults = [_fault(layers, passes, host, depths) for layers in passes] + [_COUNTS_DOWN] * len(countdowns)
+        for layers, fault in zip(passes + countdowns, faults, strict=True):
             names = [identity(stack, layer.number) for layer in layers]
             blocks = [
                 Block(layer.scopes[0].start_ns, layer.scopes[-1].end_ns, [name])
                 for layer, name in zip(layers, names, strict=True)
             ]
             evidence = f"{len(blocks)} {stack}.N annotations"
-            run = ScopedRun(host, stack, blocks, evidence, _fault(layers, passes, host), layers[0].number)
+            run = ScopedRun(host, stack, blocks, evidence, fault, layers[0].number)
             if chosen or _hold_their_work(run):
                 runs.append(run)
     return runs
@@ -85,16 +89,39 @@ def _without_passes(scopes: list[Scope]) -> Iterator[Scope]:
         yield scope
 
 
-def _ascending(numbered: list[tuple[int, Scope]]) -> Iterator[list[_Numbered]]:
-    layers: list[_Numbered] = []
-    for number, scope in numbered:
-        if layers and number < layers[-1].number:
-            yield layers
-            layers = []
-        if not layers or number != layers[-1].number:
-            layers.append(_Numbered(number, []))
-        layers[-1].scopes.append(scope)
-    yield layers
+def _without_countdowns(numbered: list[tuple[int, Scope]]) -> tuple[list[_Numbered], list[list[_Numbered]]]:
+    """Backward hooks may use the forward's names. The layer at each turn then comes twice in a row."""
+    layers = [_Numbered(number, [s for _, s in own]) for number, own in groupby(numbered, key=lambda pair: pair[0])]
+    edges = [0, *(at for at in range(1, len(layers)) if layers[at].number != layers[at - 1].number - 1), len(layers)]
+    forward, countdowns = [], []
+    for first, end in pairwise(edges):
+        falling = layers[first:end]
+        if len(falling) < _FEWEST_COUNTING_DOWN:
+            forward += falling
+            continue
+        top, *middle, bottom = falling
+        ends_a_pass = first > 0 and layers[first - 1].number < top.number
+        opens_a_pass = end < len(layers) and layers[end].number > bottom.number
+        # Either may be the forward's alone, where the backward has no scope for it.
+        top_cut = len(top.scopes) // (1 + top.runs_twice()) * ends_a_pass
+        bottom_cut = len(bottom.scopes) // 2 * bottom.runs_twice() if opens_a_pass else len(bottom.scopes)
+        forward += [_Numbered(top.number, top.scopes[:top_cut]), _Numbered(bottom.number, bottom.scopes[bottom_cut:])]
+        down = (
+            _Numbered(top.number, top.scopes[top_cut:]),
+            *middle,
+            _Numbered(bottom.number, bottom.scopes[:bottom_cut]),
+        )
+        countdowns.append([layer for layer in down if layer.scopes])
+    return [layer for layer in forward if layer.scopes], countdowns
+
+
+def _ascending(layers: list[_Numbered]) -> list[list[_Numbered]]:
+    passes: list[list[_Numbered]] = []
+    for layer in layers:
+        if not passes or layer.number <= passes[-1][-1].number:
+            passes.append([])
+        passes[-1].append(layer)
+    return passes
 
 
 def _without_drafts(layers: list[_Numbered]) -> list[_Numbered]:
@@ -106,7 +133,9 @@ def _without_drafts(layers: list[_Numbered]) -> list[_Numbered]:
     return [_Numbered(first.number, first.scopes[max(openers, default=0) :]), *rest]
 
 
-def _fault(layers: list[_Numbered], passes: list[list[_Numbered]], host: HostThread) -> str | None:
+def _fault(
+    layers: list[_Numbered], passes: list[list[_Numbered]], host: HostThread, depths: Collection[int]
+) -> str | None:
     if any(layer.runs_twice() for layer in layers):
         return "a layer's scope comes twice in a row, as when two micro-batches are interleaved"
     if layers[-1].number - layers[0].number >= len(layers):
@@ -115,7 +144,17 @@ def _fault(layers: list[_Numbered], passes: list[list[_Numbered]], host: HostThr
         return START_NOT_SHOWN
     if host.is_cut(layers[-1].scopes[-1]) or (layers is passes[-1] and _lacks_parts(layers, passes, -1)):
         return END_NOT_SHOWN
+    if len(passes) == 1 and len(layers) not in depths and _ends_the_capture(layers[-1].scopes[-1], host):
+        return END_NOT_SHOWN
     return None
+
+
+def _ends_the_capture(last: Scope, host: HostThread) -> bool:
+    """Even where no head follows, the profiler's own stop does. Without launches, the thread shows too little."""
+    launches = host.thread.launches
+    if not launches or max(launches[-1].start_ns, host.last_switch_ns) >= last.end_ns:
+        return False
+    return all(scope.end_ns <= last.end_ns for scope in host.thread.scopes)
 
 
 def _lacks_parts(layers: list[_Numbered], passes: list[list[_Numbered]], end: int) -> bool:

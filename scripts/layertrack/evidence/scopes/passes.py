@@ -43,8 +43,8 @@ def _runs_on(
 ) -> list[ScopedRun]:
     if pattern:
         scopes = [scope for scope in thread.forward_scopes if matches(pattern, scope.name)]
-        return numbered_runs(thread, scopes, chosen=True) or chosen_runs(thread, pattern, depths, on_gpu=on_gpu)
-    numbered = numbered_runs(thread, thread.forward_scopes, chosen=False)
+        return numbered_runs(thread, scopes, depths, chosen=True) or chosen_runs(thread, pattern, depths, on_gpu=on_gpu)
+    numbered = numbered_runs(thread, thread.forward_scopes, depths, chosen=False)
     return _reconciled(numbered, module_runs(thread, depths, on_gpu=on_gpu))
 
 

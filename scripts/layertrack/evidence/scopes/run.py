@@ -9,6 +9,10 @@ from layertrack.trace.index import Launch
 
 START_NOT_SHOWN = "its start is not in the capture, so its first layer could be any layer"
 END_NOT_SHOWN = "its end is not in the capture"
+DEPTH_SETTLES = "the model's depth (--config) settles that"
+UNSCOPED_LAYER = f"work beside its scopes looks like a layer that has no scope; {DEPTH_SETTLES}"
+# The order of the kernels may yet show what these scopes do not.
+OPEN_TO_CADENCE = (START_NOT_SHOWN, END_NOT_SHOWN, UNSCOPED_LAYER)
 
 
 @dataclass

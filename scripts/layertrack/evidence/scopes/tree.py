@@ -78,6 +78,18 @@ class Node:
         return kernels or {node.own_class for node in self.descendants()}
 
 
+@dataclass
+class Siblings:
+    """A run of blocks, and the other children of their parent around them."""
+
+    parent: Node
+    blocks: list[Node]
+    before: list[Node]
+    between: list[list[Node]]
+    after: list[Node]
+    previous: Node | None  # the last block of the run before, under the same parent
+
+
 def build_tree(scopes: Iterable[Scope], thread: Thread, *, on_gpu: bool) -> Node:
     root = Node(Scope(-(2**100), 2**100, ""), thread, on_gpu)
     parent = root
