@@ -78,6 +78,12 @@ def measure(command, folder):
     return seconds, peak_mib
 
 
+def figures(runs):
+    """Other load only ever adds time, so the best run comes first."""
+    seconds, peaks_mib = zip(*runs, strict=True)
+    return f"{min(seconds):.2f} s (median {median(seconds):.2f}), {max(peaks_mib):,.0f} MiB"
+
+
 def compare(label, trace, flags, runs, folder):
     with gzip.open(trace) as file:
         size = sum(map(len, iter(lambda: file.read(1 << 20), b"")))
@@ -87,11 +93,10 @@ def compare(label, trace, flags, runs, folder):
         jobs.append(measure([SCRIPT, "--trace", trace, "--output", output, "--max-gpu-lanes", 10, *flags], folder))
         if size <= LARGEST_ROUND_TRIP_BYTES:
             trips.append(measure(["-c", ROUND_TRIP, trace, output], folder))
-    job_s, job_mib = map(median, zip(*jobs, strict=True))
-    line = f"{label}: {size / 1e6:,.0f} MB; job {job_s:.2f} s, {job_mib:,.0f} MiB"
+    line = f"{label}: {size / 1e6:,.0f} MB; job {figures(jobs)}"
     if trips:
-        trip_s, trip_mib = map(median, zip(*trips, strict=True))
-        line += f"; round trip {trip_s:.2f} s, {trip_mib:,.0f} MiB; {trip_s / job_s:.1f} times as fast"
+        best, middle = (pick(s for s, _ in trips) / pick(s for s, _ in jobs) for pick in (min, median))
+        line += f"; round trip {figures(trips)}; {best:.1f} times as fast (by medians {middle:.1f})"
     print(line, flush=True)
 
 

@@ -4,11 +4,13 @@ import gzip
 import itertools
 import json
 import re
+import tempfile
 import tracemalloc
 from decimal import Decimal
 
 import pytest
 
+from layertrack.trace import spool
 from layertrack.trace.mend import MAX_NESTING, MAX_REPAIRS
 from layertrack.trace.scanner import MAX_VALUE_BYTES
 from support.faults import FAULTS, document, frame, kernel
@@ -25,6 +27,7 @@ from support.product import (
     restored,
 )
 from support.reading import DEPTH, FIXTURES, compacted, error_from, kernels_in, saved, scoped_bytes
+from synthetic import Capture, Model, generate
 
 FORMS = {
     "bare-list.json": {},
@@ -261,3 +264,14 @@ def test_a_huge_event_is_refused_in_bounded_memory(tmp_path, opening):
     source = saved(tmp_path, gzip.compress(head) + gzip.compress(b"x" * MAX_VALUE_BYTES) * 64)
     assert re.search("larger than 16 MiB|no clear end", error_from(COMPACT, source))
     assert peak_bytes(lambda: error_from(COMPACT, source)) < 5 * MAX_VALUE_BYTES
+
+
+@pytest.mark.parametrize("hindrance", ["too large", "no room"])
+def test_a_gzipped_source_is_read_again_when_its_unpacked_copy_is_given_up(tmp_path, monkeypatch, hindrance):
+    source = generate(Model(depth=4), Capture(), seed=1).write(tmp_path / "run.json.gz")
+    expected = labelled_view(source, name="spooled.json").read_bytes()
+    if hindrance == "too large":
+        monkeypatch.setattr(spool, "LARGEST_BYTES", 1000)
+    else:
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert labelled_view(source).read_bytes() == expected

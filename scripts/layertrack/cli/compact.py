@@ -59,7 +59,7 @@ def _compact(options: argparse.Namespace) -> Outcome:
     require_file(options.trace)
     targets, progress = targets_for(options.trace, options.output, "compact"), Progress()
     require_free(targets.paths())
-    index = open_trace(options.trace, progress, salvage=options.salvage)
+    index = open_trace(options.trace, progress, salvage=options.salvage, will_rewrite=True)
     require_worker_trace(index, host_scopes_will_do=False)
     if not index.gpus:
         raise Refusal("the trace has no GPU work, so there is nothing to compact. Capture it with CUDA activity.")

@@ -57,13 +57,15 @@ def require_file(path: Path) -> None:
         raise LayerTrackError(f"{path} is not a regular file, and a trace is read twice. Save it to a file first.")
 
 
-def open_trace(path: Path, progress: Progress, *, salvage: bool = False) -> TraceIndex:
+def open_trace(path: Path, progress: Progress, *, salvage: bool = False, will_rewrite: bool = False) -> TraceIndex:
     require_file(path)
     # The index is millions of objects that live until exit, so collecting them is wasted time, even then.
     gc.disable()
     atexit.register(gc.freeze)
     try:
-        return read_index(path, salvage=salvage, on_progress=partial(progress.show, "Reading"))
+        return read_index(
+            path, salvage=salvage, will_rewrite=will_rewrite, on_progress=partial(progress.show, "Reading")
+        )
     except LayerTrackError as error:
         raise type(error)(f"{path.name}: {error}") from None
     finally:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from layertrack.cli.console import Progress, say
 from layertrack.cli.job import (
@@ -47,7 +46,7 @@ def label_with_report(
     if not options.check or options.output:
         require_free(targets.paths())
     progress = Progress()
-    index = _open_unlabelled(options.trace, progress, salvage=options.salvage)
+    index = _open_unlabelled(options, progress)
     gpus = chosen_gpus(index, options.pid, options.device)
     reference = open_trace(options.reference_trace, progress) if options.reference_trace else None
     request = Request(gpus, depths, options.first_layer, options.layer_scope, reference, _claim(options))
@@ -101,11 +100,11 @@ def _targets(options: argparse.Namespace) -> Targets:
     return targets
 
 
-def _open_unlabelled(path: Path, progress: Progress, *, salvage: bool) -> TraceIndex:
-    index = open_trace(path, progress, salvage=salvage)
+def _open_unlabelled(options: argparse.Namespace, progress: Progress) -> TraceIndex:
+    index = open_trace(options.trace, progress, salvage=options.salvage, will_rewrite=not options.check)
     if "guide" in index.categories:
         raise NotAWorkerTrace(
-            f"{path.name} already has layer guides. Pass the original trace; "
+            f"{index.path.name} already has layer guides. Pass the original trace; "
             "compact_gpu_tracks.py --restore gives it back."
         )
     require_worker_trace(index, host_scopes_will_do=True)

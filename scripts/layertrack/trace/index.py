@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from layertrack.trace.scanner import Layout
+from layertrack.trace.spool import Spool
 
 RowId = int | str  # a pid or a tid
 Row = tuple[RowId, RowId]
@@ -99,6 +100,7 @@ class Gpu:
 class TraceIndex:
     path: Path
     layout: Layout
+    spool: Spool = field(default_factory=Spool)
     file_sha256: str = ""
     plain_sha256: str = ""
     origin_ns: int = 0

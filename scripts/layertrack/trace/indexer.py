@@ -27,8 +27,9 @@ from layertrack.trace.index import (
 )
 from layertrack.trace.scanner import Scanner
 from layertrack.trace.skip import Skipper
-from layertrack.trace.source import ShareDone, WrongChecksum, hashed, plain_chunks
-from layertrack.trace.times import drawn_ns, to_ns
+from layertrack.trace.source import ShareDone, WrongChecksum, hashed, is_gzipped, plain_chunks
+from layertrack.trace.spool import Spool
+from layertrack.trace.times import span_ns, to_ns
 
 Event = dict[str, Any]
 GUIDE_CATEGORY = "layer_guide"
@@ -54,14 +55,25 @@ _PROFILER_SUFFIX = "_trace"
 _NUMBERED_OP = re.compile(r"(?i)(?:layers?|blocks?|\bh)[._ ]\d")
 # layers.0.attention.wq
 _MODULE_PATH = re.compile(r"(?:[\w\[\]']+\.)*[A-Za-z_]\w*\.\d+(?:\.\w+)*")
+# By category, the names that no handler wants; as regexes around the name, which stands at {}.
+_UNWANTED_NAMES = {
+    PYTHON_FRAME: f"(?!{re.escape(MODULE_PREFIX)}){{}}(?<!{_PROFILER_SUFFIX})",
+    "cpu_op": "(?=aten::){}",
+    "cpu_instant_event": "{}",
+}
 _NO_ARGS: Event = {}
 
 
-def read_index(path: Path, *, salvage: bool = False, on_progress: ShareDone | None = None) -> TraceIndex:
+def read_index(
+    path: Path, *, salvage: bool = False, will_rewrite: bool = False, on_progress: ShareDone | None = None
+) -> TraceIndex:
     file_digest, plain_digest = hashlib.sha256(), hashlib.sha256()
     plain = hashed(plain_chunks(path, file_digest=file_digest, on_progress=on_progress), plain_digest)
-    scanner = Scanner(plain, Skipper(PYTHON_FRAME, MODULE_PREFIX, _PROFILER_SUFFIX))
-    builder = _Builder(TraceIndex(path, scanner.layout))
+    spool = Spool()
+    if will_rewrite and is_gzipped(path):
+        plain = spool.filled_from(plain)
+    scanner = Scanner(plain, Skipper(_UNWANTED_NAMES))
+    builder = _Builder(TraceIndex(path, scanner.layout, spool))
     try:
         builder.read(scanner)
     except WrongChecksum as damage:
@@ -223,11 +235,10 @@ class _Builder:
         if type(args) is not dict:
             args = _NO_ARGS
         pid, tid = row_of(event)
-        ts, dur = event["ts"], event.get("dur", 0)
-        start_ns, length_ns, drawn_start_ns = to_ns(ts), to_ns(dur), drawn_ns(ts)
+        start_ns, end_ns, start_error_ns, end_error_ns = span_ns(event["ts"], event.get("dur", 0))
         record = GpuEvent(
             start_ns,
-            start_ns + length_ns,
+            end_ns,
             self._name(event.get("name", "")),
             pid,
             tid,
@@ -235,8 +246,8 @@ class _Builder:
             _correlation(args),
             start,
             end - start,
-            drawn_start_ns - start_ns,
-            drawn_start_ns + drawn_ns(dur) - start_ns - length_ns,
+            start_error_ns,
+            end_error_ns,
         )
         if not self.arg_keys_without_paths.issuperset(args):
             record.module_path = self._module_path(args)

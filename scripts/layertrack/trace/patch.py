@@ -6,6 +6,7 @@ import base64
 import json
 import zlib
 from collections.abc import Iterable, Iterator
+from itertools import repeat
 
 _BLOCK_SPLICES = 20_000
 
@@ -15,10 +16,10 @@ class Patch:
 
     def __init__(self, blocks: Iterable[str] = ()) -> None:
         self._blocks = list(blocks)
-        self._open: list[tuple[int, int, str]] = []
+        self._open: list[tuple[int, int, bytes]] = []
 
     def add(self, keep: int, drop: int, insert: bytes) -> None:
-        self._open.append((keep, drop, insert.decode("latin-1")))
+        self._open.append((keep, drop, insert))
         if len(self._open) >= _BLOCK_SPLICES:
             self._pack()
 
@@ -28,7 +29,9 @@ class Patch:
 
     def _pack(self) -> None:
         if self._open:
-            columns = json.dumps(list(zip(*self._open, strict=True)), separators=(",", ":"))
+            keeps, drops, inserts = zip(*self._open, strict=True)
+            texts = list(map(bytes.decode, inserts, repeat("latin-1")))
+            columns = json.dumps([keeps, drops, texts], separators=(",", ":"))
             self._blocks.append(base64.b64encode(zlib.compress(columns.encode(), 1)).decode())
             self._open = []
 

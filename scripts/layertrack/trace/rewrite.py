@@ -65,7 +65,10 @@ def _json(value: object) -> str:
 
 def mended_chunks(index: TraceIndex, on_progress: ShareDone | None = None) -> Iterator[bytes]:
     """The valid document that the index's offsets refer to."""
-    chunks = index.layout.mend.apply(plain_chunks(index.path, on_progress=on_progress))
+    plain = (
+        index.spool.chunks(on_progress) if index.spool.is_whole else plain_chunks(index.path, on_progress=on_progress)
+    )
+    chunks = index.layout.mend.apply(plain)
     return chain(first_bytes(chunks, index.layout.events_end), [b"]}"]) if index.layout.damage else chunks
 
 

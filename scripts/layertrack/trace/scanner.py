@@ -160,7 +160,7 @@ class Scanner:
                         return
                     yield event, base + at, base + end
                     layout.events_end, start, at = base + end, at, separator.end()
-                    if skipper and event.get("cat") == skipper.category:
+                    if skipper and event.get("cat") in skipper.categories:
                         at = skipper.skip(event, text, start, at)
                         layout.events_end = base + text.rindex("}", 0, at) + 1
                     if at > refill_at:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from decimal import Decimal
+from typing import Any
 
 _LARGEST_EXPONENT = 30  # far beyond any clock, and small enough for a float
+_EXACT_NS = 2**42 * 1000  # below this a double keeps every nanosecond
 _LARGEST = 10**_LARGEST_EXPONENT
 
 
 def to_ns(microseconds: object) -> int:
     """Takes what the scanner gives: an int, a number's digits as bytes, or a string. Raises ValueError."""
     if type(microseconds) is bytes:
-        if microseconds[-4:-3] == b"." and microseconds[-3:].isdigit() and len(microseconds) < _LARGEST_EXPONENT:
-            return int(microseconds.replace(b".", b""))
+        whole, _, fraction = microseconds.partition(b".")
+        if len(fraction) < 4 and fraction.isdigit() and len(whole) < _LARGEST_EXPONENT:
+            return int(whole + fraction.ljust(3, b"0"))
         microseconds = microseconds.decode()
     elif type(microseconds) is int and -_LARGEST < microseconds < _LARGEST:
         return microseconds * 1000
@@ -36,6 +39,15 @@ def drawn_ns(microseconds: int | bytes | str) -> int:
         return int(double) * 1000
     scaled = double * 1000
     return int(scaled if scaled >= 2.0**52 else scaled + 0.5)
+
+
+def span_ns(ts: Any, dur: Any) -> tuple[int, int, int, int]:
+    """The start and end, and how far Perfetto's rounding moves each."""
+    start_ns, length_ns = to_ns(ts), to_ns(dur)
+    if type(ts) is type(dur) is bytes and ts[-4:-3] == dur[-4:-3] == b"." and 0 <= start_ns + length_ns < _EXACT_NS:
+        return start_ns, start_ns + length_ns, 0, 0
+    start_error_ns = drawn_ns(ts) - start_ns
+    return start_ns, start_ns + length_ns, start_error_ns, start_error_ns + drawn_ns(dur) - length_ns
 
 
 def microsecond_text(time_ns: int) -> str:

@@ -50,7 +50,11 @@ class Piece:
         return bool(POINTWISE.search(name) or NORM.search(name))
 
     def time_ns(self, code: str) -> int:
-        return sum(timing.median_ns for timing in self.timings.get(code, ()))
+        return self._times_ns.get(code, 0)
+
+    @cached_property
+    def _times_ns(self) -> dict[str, int]:
+        return {code: sum(timing.median_ns for timing in timings) for code, timings in self.timings.items()}
 
     @cached_property
     def total_ns(self) -> int:

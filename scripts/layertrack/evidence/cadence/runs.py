@@ -75,6 +75,7 @@ class Cadence:
         stretches = [
             stretch
             for code in sorted(time_ns, key=time_ns.__getitem__, reverse=True)
+            if len(sequence.positions[code]) >= FEWEST_LAYERS
             for stretch in self.stretches.of(code)
             if len(stretch.positions) >= FEWEST_LAYERS
         ]
