@@ -131,7 +131,7 @@ def test_inside_a_run_of_frames_that_is_passed_over(kind, key):
     data = document(*frames)
     at = data.index(frames[150])
     for cut in (0, *range(at, at + len(frames[150]), 17)):
-        whole, repairs, seen = scan([data[:cut], data[cut:]], Skipper("python_function", "nn.Module: ", "_trace"))
+        whole, repairs, seen = scan([data[:cut], data[cut:]], Skipper({"python_function": "{}"}))
         assert len(seen) < 150, "the run was parsed, so this tests nothing"
         assert [value_in(whole["traceEvents"][n], key) for n in (150, 151, 299)] == [fault.meant] * 3
         assert repairs == {name: 3 * count for name, count in fault.repairs.items()}

@@ -433,3 +433,17 @@ def test_real_cpu_training_has_three_rows(tmp_path):
 
 def test_real_cpu_capture_that_opens_mid_pass_is_refused(tmp_path):
     assert "no pass is whole" in real_recording(tmp_path, "cpu-torch-cut", "--num-layers", 4).refusal
+
+
+def test_a_layer_scope_that_matches_part_of_a_stack_is_refused(tmp_path):
+    source = generate(Model(depth=6), Capture(), seed=1).write(tmp_path / "run.json")
+    done = label(source, "--check", "--layer-scope", "DecoderLayer_[2-5]$")
+    assert done.code == 3
+    assert "only some" in done.stderr
+
+
+def test_a_first_layer_that_nothing_in_the_trace_supports_is_only_asserted(tmp_path):
+    source = generate(Model(depth=6), Capture(), seed=1).write(tmp_path / "run.json")
+    summary = label(source, "--check", "--json", "--first-layer", 1).summary
+    assert [(stack["first_layer"], stack["verification"]) for stack in summary["stacks"]] == [(1, "asserted")]
+    assert "an embedding comes before" in summary["notes"][0]

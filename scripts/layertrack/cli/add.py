@@ -25,7 +25,8 @@ def build_parser() -> Parser:
     parser = Parser(
         prog="add_layer_track.py",
         description="Write a copy of a Torch Profiler trace with verified layer guides (L0, L1, ...) for Perfetto.",
-        epilog="Exit codes: 0 done; 2 bad usage, unreadable input or a failed write; 3 refused for want of evidence.",
+        epilog="Exit codes: 0 done; 2 bad usage, unreadable input or a failed write; "
+        "3 refused: the evidence is missing, or more lanes are needed.",
     )
     add = parser.add_argument
     add("--trace", required=True, type=path, metavar="FILE|FOLDER", help=".json or .json.gz, or a folder of ranks")

@@ -79,7 +79,7 @@ def _result_order(result: Report) -> list[str]:
 def _options_for(trace: Path, folder: Path, options: argparse.Namespace) -> argparse.Namespace:
     own = copy.copy(options)
     name = default_name(trace, "layers")
-    own.trace, own.output = trace, None if options.check and not folder.exists() else folder / name
+    own.trace, own.output = trace, None if options.check and not (options.output and folder.exists()) else folder / name
     for flag in ("csv", "html"):
         if given := getattr(options, flag):
             setattr(own, flag, given.with_name(f"{given.stem}.{name.rpartition('.layers.')[0]}{given.suffix}"))

@@ -22,7 +22,7 @@ _TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_confi
 _PREDICTION_SECTIONS = ("mtp", "nextn", "draft", "eagle", "speculat", "quantization")
 _WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:\.0*)?")
 _LARGEST_CONFIG_BYTES = 16 << 20
-_INSTEAD = "Pass the model's config.json or its folder, or state the depth with --num-layers."
+_INSTEAD = "Pass the model's config.json or its folder, or --num-layers in its place."
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,8 @@ def nothing_holds(index: TraceIndex, depths: list[Depth], left_out: list[LeftOut
     if any("--first-layer" in reason for reason, _ in reasons):
         return (
             f"the number of the first layer is not known.{listed}\n"
-            "Take it from the deployment's pipeline split, or ask whoever ran it."
+            "Take it from the deployment's pipeline split, or ask whoever ran it. If the run had no pipeline stages, "
+            "that number is 0."
         )
     if candidates and not depths:
         return (

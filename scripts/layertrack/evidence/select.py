@@ -93,8 +93,8 @@ class _Decider:
         runs = find_runs(self.host, pattern, self.depths)
         if pattern and not runs:
             raise Refusal(
-                f"--layer-scope {pattern.pattern!r} matches no run of two or more scopes. --check without it "
-                "lists the commonest scope names."
+                f"--layer-scope {pattern.pattern!r} matches no run of two or more scopes that follow one another. "
+                "Name the layer blocks themselves; --check without the flag lists the commonest scope names."
             )
         for run in runs:
             placed = place_on_gpus(run, has_gpus=bool(self.index.gpus))

@@ -81,6 +81,11 @@ def apply_first_layer(
                 f"{found.depth} layers from --first-layer {wanted} end at L{wanted + found.depth - 1}, but the model "
                 f"has {whole.layers} by {whole.source}. Check the first layer; a whole model needs none."
             )
+        if wanted and not found.recorded_first_layer and not (stage and stage.is_later):
+            found.verification = "asserted" if found.verification == "verified" else found.verification
+            sign = "an embedding comes before the first layer" if found.has_embedding else "nothing shows a later stage"
+            note = f"The numbers from L{wanted} rest on --first-layer alone: {sign}. A whole model starts at L0."
+            findings.notes += [note] * (note not in findings.notes)
         for layer in found.layers:
             layer.layer_id += wanted or 0
         findings.passes.append(found)

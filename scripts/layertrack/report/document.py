@@ -9,6 +9,7 @@ from typing import Any
 from layertrack.evidence.model import Findings, Pass, short_name
 from layertrack.report.table import Measured, layer_groups, measure
 from layertrack.trace.index import Gpu, GpuEvent, RowId, TraceIndex
+from layertrack.trace.indexer import PROVENANCE
 from layertrack.view.guides import GuideRow
 from layertrack.view.lanes import hidden_on_own_stream
 from layertrack.view.rows import Lanes, lane_name
@@ -68,6 +69,8 @@ def _notes(index: TraceIndex) -> list[str]:
                 f"GPU {gpu.pid}: {len(gpu.implausible)} event(s) have impossible times, such as "
                 f"{short_name(gpu.implausible[0].name, 48)}. They are kept, but are in no guide or lane."
             )
+    if PROVENANCE in index.categories:
+        notes.append("The input is a compact view already, so the streams counted here are its lanes.")
     if count := index.unreadable_events.total():
         notes.append(f"{count} GPU event(s) have no readable time or row, and stay as they are.")
     return notes

@@ -110,7 +110,9 @@ def _group_lines(group: Report, *, several_gpus: bool) -> Iterator[str]:
     yield from (f"  {line}" for line in _more(len(group["kinds"]) - 4, "kinds"))
     walls_us = {layer["layer_id"]: layer["median_wall_us"] for layer in group["layers"]}
     slowest = ", ".join(f"L{layer_id} {duration(walls_us[layer_id])}" for layer_id in group["slowest"])
-    yield f"  Slowest: {slowest}." + " No layer stands out from its kind." * (not group["outliers"])
+    comparable = any(len(kind["layer_ids"]) > 2 for kind in group["kinds"])
+    verdict = " No layer stands out from its kind." if comparable else " Too few layers of a kind to compare."
+    yield f"  Slowest: {slowest}." + verdict * (not group["outliers"])
     for outlier in group["outliers"][:3]:
         yield (
             f"  Outlier: L{outlier['layer_id']} takes {outlier['ratio']:.2f}x its kind "

@@ -88,8 +88,8 @@ def _too_many_at_once(gpu: Gpu, events: list[GpuEvent], limit: int, index: Trace
     listed = "".join(f"\n  stream {event.stream}: {short_name(event.name)}" for event in events[:12])
     return Refusal(
         f"GPU {gpu.pid} runs {len(events)} events at once at {index.relative_ms(time_ns):,.3f} ms "
-        f"(ts {microsecond_text(time_ns)}), so {limit} lanes would hide some:{listed}\n"
-        f"Pass --max-gpu-lanes {needed} or more, or label without compaction (no --max-gpu-lanes)."
+        f"(ts {microsecond_text(time_ns)}), so {limit} lane(s) would hide some:{listed}\n"
+        f"Pass --max-gpu-lanes {needed} or more, or leave it off add_layer_track.py to label without compaction."
     )
 
 

@@ -108,7 +108,7 @@ class Bounds:
         graph, layers = graphs.most_common(1)[0]
         return graph is not None and len(graphs) > 1 and layers > 0.6 * len(stretch.positions)
 
-    def unexplained_idle_ns(self, stretch: Stretch, start: int, end: int) -> int:
+    def unexplained_idle_ns(self, stretch: Stretch, shape: Shape, start: int, end: int) -> int:
         """Idle time that could hide lost layers, where no launch accounts for it."""
         sequence, kernels = self._sequence, self._sequence.kernels
         periods_ns = [kernels[b].start_ns - kernels[a].start_ns for a, b in pairwise(stretch.positions)]
@@ -121,14 +121,12 @@ class Bounds:
         for position in range(start + 1, end):
             kernel = kernels[position]
             idle_ns = kernel.start_ns - busy_until_ns
-            if (
-                2 * idle_ns > period_ns
-                and not self._host_was_late(position, stretch)
-                and _fits_whole_layers(
-                    periods_ns, bisect_left(stretch.positions, position) - 1, has_ids=bool(kernel.correlation)
-                )
-            ):
-                holes.append(idle_ns)
+            if 2 * idle_ns > period_ns and not self._host_was_late(position, stretch):
+                gap = bisect_left(stretch.positions, position) - 1
+                # Among layers of another kind, the usual length of a layer says nothing.
+                is_unusual = 0 <= gap < len(periods_ns) and shape.pieces[gap].counts != shape.kinds[0].counts
+                if is_unusual or _fits_whole_layers(periods_ns, gap, has_ids=bool(kernel.correlation)):
+                    holes.append(idle_ns)
             if kernel.end_ns > busy_until_ns:
                 busy_until_ns = kernel.end_ns
         # A pause in every layer is the model's own, such as a wait for another stream.

@@ -98,7 +98,7 @@ class Breaks:
         """Draft steps can outnumber a shallow target's layers, and then heads are not rare.
 
         A gap that only adds to an ordinary one is a break all the same if what it adds is how the region
-        opens, or if it passes from one graph to another where ordinary gaps stay inside one.
+        or its graph opens, or if it passes from one graph to another where ordinary gaps stay inside one.
         """
         sequence = self._sequence
         counts = Counter(kinds)
@@ -111,8 +111,10 @@ class Breaks:
         in_one_graph = {kind for kind, (a, b) in zip(kinds, pairwise(graphs), strict=True) if a and a == b}
         for kind, group in groupby(range(len(kinds)), key=kinds.__getitem__):
             if kind in adds_to and len(gaps := list(group)) <= MOST_DRAFT_STEPS:
-                reopens = any((self._kinds[kind] - self._kinds[other]) & opening for other in adds_to[kind])
-                if reopens and kind not in in_one_graph:
+                inside = graphs[gaps[0]] and graphs[gaps[0]] == graphs[gaps[0] + 1]
+                lead = self._graph_opening(positions, gaps[0]) if inside else opening
+                reopens = any((self._kinds[kind] - self._kinds[other]) & lead for other in adds_to[kind])
+                if reopens and (inside or kind not in in_one_graph):
                     yield from gaps
                 elif not in_one_graph.isdisjoint(adds_to[kind]):
                     yield from (gap for gap in gaps if graphs[gap] != graphs[gap + 1])
@@ -179,14 +181,19 @@ class Breaks:
         for graph, group in groupby(inserted, key=graph_around):
             gaps = list(group)
             if graph and len(gaps) > 1:
-                first = gaps[0]
-                while first and sequence.graph_at(positions[first - 1]) == graph:
-                    first -= 1
-                opening = positions[first]
-                while opening and sequence.graph_at(opening - 1) == graph:
-                    opening -= 1
-                lead = set(sequence.text[opening : positions[first]])
+                lead = self._graph_opening(positions, gaps[0])
                 if not any(inserted[gap] & lead for gap in gaps):
                     continue
             breaks += gaps
         return breaks
+
+    def _graph_opening(self, positions: list[int], gap: int) -> set[str]:
+        """The kernels of the gap's graph that come before its first occurrence."""
+        graph_at = self._sequence.graph_at
+        graph = graph_at(positions[gap])
+        while gap and graph_at(positions[gap - 1]) == graph:
+            gap -= 1
+        start = positions[gap]
+        while start and graph_at(start - 1) == graph:
+            start -= 1
+        return set(self._sequence.text[start : positions[gap]])

@@ -120,7 +120,7 @@ class Cadence:
         elif self._has_two_batches(run):
             run.fault = "it opens and closes twice over, as two interleaved micro-batches do"
         else:
-            run.idle_ns = bounds.unexplained_idle_ns(stretch, edges[0], edges[-1])
+            run.idle_ns = bounds.unexplained_idle_ns(stretch, shape, edges[0], edges[-1])
         return run
 
     def _has_two_batches(self, run: Run) -> bool:
@@ -129,7 +129,8 @@ class Cadence:
         lead = [code for code in reversed(text[run.stretch.start : run.stretch.positions[0]]) if code not in vocabulary]
         tail = [code for code in text[run.stretch.positions[-1] : run.stretch.end] if code not in vocabulary]
 
-        return run.depth % 2 == 0 and _opens_in_pairs(lead) and _opens_in_pairs(tail)
+        tail_is_cut = run.stretch.end == len(text) and len(tail) == 1
+        return run.depth % 2 == 0 and _opens_in_pairs(lead) and (_opens_in_pairs(tail) or tail_is_cut)
 
     def _doubt_short_runs(self) -> None:
         """A run that may have lost layers counts only where the model's other passes agree with it."""

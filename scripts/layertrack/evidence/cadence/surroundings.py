@@ -39,6 +39,8 @@ class Surroundings:
         """A few like pieces in a row, such as the norms around attention, weigh less than what lies beside them."""
         first, last, durations_ns = stretch.positions[0], stretch.positions[-1], self._sequence.durations_ns
         beside = [(stretch.start, first)] * stretch.follows_a_break + [(last, stretch.end)] * stretch.precedes_a_break
+        if len(stretch.positions) <= FEW_LAYERS and len(shape.vocabulary) < 4:
+            return True
         if len(stretch.positions) > FEW_LAYERS or len(shape.kinds[0].counts) > _FEW_KERNELS or not beside:
             return False
         return sum(durations_ns[first:last]) < 0.6 * min(sum(durations_ns[start:end]) for start, end in beside)

@@ -41,7 +41,12 @@ def chosen_runs(
             if len(blocks) > 1 and len({node.scope.name for node in blocks}) == 1 and not _differ_inside(blocks):
                 runs += _runs_by_position(parent, blocks, host, depths)
             else:
-                parts += [(siblings, as_run(siblings, host)) for siblings in split_into_runs(parent, blocks)]
+                own = [(siblings, as_run(siblings, host)) for siblings in split_into_runs(parent, blocks)]
+                classes = {node.own_class for node in blocks}
+                if any(node.own_class in classes and node.scope.name not in chosen for node in parent.children):
+                    for _, run in own:
+                        run.fault = "--layer-scope matches only some blocks of their class; make it match them all"
+                parts += own
         runs += _joined_across_parents(parts, depths)
     return runs
 

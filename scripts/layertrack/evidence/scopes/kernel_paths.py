@@ -46,16 +46,19 @@ def _runs(gpu: Gpu, host: Host, taken: Collection[GpuEvent]) -> dict[str, list[R
     runs: defaultdict[str, list[Run]] = defaultdict(list)
     reached: defaultdict[str, dict[RowId, int]] = defaultdict(dict)  # the latest layer on each stream
     highest: dict[str, int] = {}
-    unnumbered = 0
+    unnumbered = on_any_stream = 0
     for event in gpu.work:
         found = layer_number(event.module_path) if event.module_path and event not in taken else None
         if not found or (event.launch and host.threads[event.launch.thread].backward.at(event.launch.start_ns)):
             # A head or a loss parts the last layer from its own backward, which carries the same path.
             unnumbered += event.category == "kernel" and any(event.stream in streams for streams in reached.values())
+            on_any_stream += event.category == "kernel"
             continue
         stack, number = found
         # A side stream may run a layer behind, but no stream goes back within a pass.
         goes_back = number < reached[stack].get(event.stream, 0) or number < highest.get(stack, 0) - 1
+        goes_back |= number < highest.get(stack, 0) and on_any_stream > 1
+        on_any_stream = 0
         if stack not in runs or goes_back or (unnumbered >= 4 and number <= highest[stack]):
             runs[stack].append({})
             reached[stack], highest[stack] = {}, number

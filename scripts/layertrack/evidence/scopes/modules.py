@@ -27,8 +27,12 @@ _DEEPEST_SEARCH = 60
 
 
 def module_runs(host: HostThread, depths: Collection[int], *, on_gpu: bool) -> list[ScopedRun]:
-    search = _Search(depths)
-    found = search.under(module_tree(host, on_gpu=on_gpu), 0)
+    search, tree = _Search(depths), module_tree(host, on_gpu=on_gpu)
+    found = search.under(tree, 0)
+    # In a first pass, warm-up elsewhere in the parent can outweigh blocks that other passes show to be layers.
+    if not search.outweighed.isdisjoint(known := {siblings.blocks[0].scope.name for siblings in found}):
+        search = _Search(depths, known)
+        found = search.under(tree, 0)
     # Where a layer's own scope is missing, its experts look outermost. They are still parts of a layer.
     samples = {block.module_class: block for siblings in found for block in siblings.blocks}
     inner = {(n.parent.own_class, n.own_class) for b in samples.values() for n in b.core.descendants() if n.parent}
@@ -65,8 +69,9 @@ def module_tree(host: HostThread, *, on_gpu: bool) -> Node:
 
 
 class _Search:
-    def __init__(self, depths: Collection[int]) -> None:
-        self._depths = depths
+    def __init__(self, depths: Collection[int], first_layers: Collection[str] = ()) -> None:
+        self._depths, self._first_layers = depths, first_layers
+        self.outweighed: set[str] = set()
         self._known: dict[Node, list[Siblings]] = {}
 
     def under(self, parent: Node, level: int) -> list[Siblings]:
@@ -82,9 +87,10 @@ class _Search:
         if blocks and not self._are_whole_models(blocks, parent, level):
             chosen = set(blocks)
             towers = [child for child in parent.children if child not in chosen and self.under(child, level)]
-            if _do_most_of_the_work(blocks, parent, towers):
+            if blocks[0].scope.name in self._first_layers or _do_most_of_the_work(blocks, parent, towers):
                 inner = [siblings for tower in towers for siblings in self.under(tower, level)]
                 return [*split_into_runs(parent, blocks), *inner]
+            self.outweighed.add(blocks[0].scope.name)
         return [siblings for child in parent.children for siblings in self.under(child, level)]
 
     def _are_whole_models(self, blocks: list[Node], parent: Node, level: int) -> bool:
