@@ -35,7 +35,7 @@ def try_case(seed):
         output = Path(scratch, "view.json")
         done = label(case.write(Path(scratch)), "--output", output, *case.flags)
         verdict = judge(case.trace, guides_of(output) if done.code == 0 else [])
-    faults = verdict.faults + [done.stderr] * (done.code not in (0, 3) and bool(case.trace.events))
+    faults = verdict.faults + [done.stderr] * (done.code not in (0, 3) and bool(case.trace.work))
     missed = case.must_label and bool(verdict.unlabelled)
     return Result(seed, faults, done.code == 0, case.must_label, missed, case.capture.draft_steps > 0, verdict.share)
 

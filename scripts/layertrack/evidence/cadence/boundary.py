@@ -160,6 +160,8 @@ def _same_place(model: str, cut: int, seam: str) -> int:
         return cut
     if not after:
         return len(seam)
+    if (Counter(model) - Counter(seam)).total() + (Counter(seam) - Counter(model)).total() <= 2:
+        return min(cut, len(seam))  # a kernel or two was lost; aligning could slip by half a layer
     for _, start, end, other_start, other_end in SequenceMatcher(None, model, seam, autojunk=False).get_opcodes():
         if start <= cut < end:
             if cut - start <= end - cut:

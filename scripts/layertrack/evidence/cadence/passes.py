@@ -38,8 +38,12 @@ def has_a_cadence(found: Pass) -> bool:
 
 def doubt_draft_steps(cadence: Cadence, labelled: list[Pass]) -> None:
     """Labelled passes are not in the sequence, so the draft steps between them have no layers to be compared with."""
-    middles = {(found.stack, found.phase): found.layers[len(found.layers) // 2] for found in labelled}
-    layers = [{event.name for event in layer.work if event.category == "kernel"} for layer in middles.values()]
+    samples = {(found.stack, found.phase): found for found in labelled}.values()
+    layers = {
+        frozenset(event.name for event in layer.work if event.category == "kernel")
+        for found in samples
+        for layer in found.layers
+    }
     for run in cadence.runs:
         names = {cadence.sequence.names[code] for code in run.shape.vocabulary}
         if run.depth <= MOST_DRAFT_STEPS and any(own <= names and len(names - own) > 3 for own in layers if own):
