@@ -195,3 +195,16 @@ def test_random_cases_have_no_wrong_label_and_whole_passes_are_labelled(first_se
     # Draft steps nearly as many as a shallow target's layers can hide its ends; references/results.md counts these.
     assert [result.seed for result in results if result.missed and not result.has_drafts] == []
     assert sum(result.labelled for result in results) >= 15
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(60095, id="draft steps in one graph"),
+        pytest.param(63351, id="target and draft steps add up to the stated depth"),
+        pytest.param(61972, id="two micro-batches whose dense layers add up to the depth"),
+        pytest.param(62353, id="kernels lost between two replays"),
+    ],
+)
+def test_rare_coincidences_get_no_wrong_label(seed):
+    assert try_case(seed).faults == []

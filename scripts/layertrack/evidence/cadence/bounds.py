@@ -108,6 +108,13 @@ class Bounds:
         graph, layers = graphs.most_common(1)[0]
         return graph is not None and len(graphs) > 1 and layers > 0.6 * len(stretch.positions)
 
+    def ends_in_another_graph(self, stretch: Stretch, edges: list[int]) -> bool:
+        graph_at = self._sequence.graph_at
+        graph = graph_at(stretch.positions[0])
+        if graph is None or graph != graph_at(stretch.positions[-1]):
+            return False
+        return any(graph_at(end) not in (None, graph) for end in (edges[0], edges[-1] - 1))
+
     def unexplained_idle_ns(self, stretch: Stretch, shape: Shape, start: int, end: int) -> int:
         """Idle time that could hide lost layers, where no launch accounts for it."""
         sequence, kernels = self._sequence, self._sequence.kernels

@@ -63,6 +63,7 @@ class Cadence:
         self._bounds = Bounds(sequence)
         self._boundaries: dict[Shape, Boundaries] = {}
         self.runs = _without_trifles(self._find())
+        self._doubt_runs_that_hold_a_head()
         self._doubt_short_runs()
         self._doubt_backward_runs()
 
@@ -117,6 +118,8 @@ class Cadence:
             run.fault = f"the profiler lost the kernels of {lost} of its launches"
         elif bounds.strays_from_its_graph(stretch):
             run.fault = "most of its layers are in one graph replay and the rest are not, so it joins two passes"
+        elif bounds.ends_in_another_graph(stretch, edges):
+            run.fault = "its first or last layer lies partly in another graph replay, so kernels were lost between them"
         elif self._has_two_batches(run):
             run.fault = "it opens and closes twice over, as two interleaved micro-batches do"
         else:
@@ -130,7 +133,21 @@ class Cadence:
         tail = [code for code in text[run.stretch.positions[-1] : run.stretch.end] if code not in vocabulary]
 
         tail_is_cut = run.stretch.end == len(text) and len(tail) == 1
+        if _opens_in_pairs(lead, fewest_names=5):
+            return True  # whatever follows, since the run may have stopped at a layer of another kind
         return run.depth % 2 == 0 and _opens_in_pairs(lead) and (_opens_in_pairs(tail) or tail_is_cut)
+
+    def _doubt_runs_that_hold_a_head(self) -> None:
+        """What opens and closes one pass cannot lie inside another of the same layers, unless it joins draft steps."""
+        sound = [run for run in self.runs if not run.fault]
+        for other in {run.shape.vocabulary: run for run in sound}.values():
+            layers = other.shape.vocabulary
+            embedding = [code for code in other.shape.lead if code not in layers][-1:]
+            head = [code for code in other.shape.tail if code not in layers][:3]
+            if embedding and len(ends := {*embedding, *head}) > 3:
+                for run in sound:
+                    if run.shape.vocabulary.issuperset({*layers, *ends}):
+                        run.fault = "it holds the head and embedding that surround other passes, as draft steps do"
 
     def _doubt_short_runs(self) -> None:
         """A run that may have lost layers counts only where the model's other passes agree with it."""
@@ -173,9 +190,10 @@ class Cadence:
                 run.fault = None if is_known_forward else BACKWARD
 
 
-def _opens_in_pairs(codes: list[str]) -> bool:
+def _opens_in_pairs(codes: list[str], fewest_names: int = 1) -> bool:
     """Up to some point, every kernel has come an even number of times."""
-    return not all(accumulate(({code} for code in codes[:256]), xor))
+    unpaired = accumulate(({code} for code in codes[:256]), xor)
+    return any(not odd and len(set(codes[:count])) >= fewest_names for count, odd in enumerate(unpaired, 1))
 
 
 def _without_trifles(runs: list[Run]) -> list[Run]:
