@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from typing import IO
 
 from layertrack.trace.source import CHUNK_BYTES, ShareDone
 
@@ -14,7 +14,7 @@ LARGEST_BYTES = 256 << 20  # the temporary folder may be small, or in memory
 
 class Spool:
     def __init__(self) -> None:
-        self._file: BinaryIO | None = None
+        self._file: IO[bytes] | None = None
         self._size = 0
         self.is_whole = False
 
