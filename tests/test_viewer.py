@@ -130,10 +130,35 @@ def test_a_click_before_the_trace_has_arrived_is_not_lost(opened, labelled):
         held[0].continue_()
         perfetto = PerfettoFrame(page)
         guide = guides_in(labelled)[1, 4]
-        perfetto.frame.wait_for_function(
-            f"() => app.trace.timeline.visibleWindow.duration < {2 * (guide[1] - guide[0])}"
-        )
+        perfetto.wait_for_window_under(2 * (guide[1] - guide[0]))
         assert_fills(perfetto.window_ns(), guide, 0.9)
+
+
+def test_a_click_outlasts_a_slow_load_and_then_yields_to_the_user(opened, labelled):
+    held = []
+
+    def hold_the_engine(page):
+        page.context.route("**/*.wasm", lambda route: held.append(route))
+
+    with opened(labelled, prepare=hold_the_engine) as page:
+        with page.expect_console_message(lambda message: "Could not scroll to time range" in message.text):
+            page.click(".heat [data-pass='1'] [data-layer='4']")
+        for route in held:
+            route.continue_()
+        page.context.unroute("**/*.wasm")
+        perfetto = PerfettoFrame(page)
+        guide = guides_in(labelled)[1, 4]
+        perfetto.wait_for_window_under(2 * (guide[1] - guide[0]))
+        assert_fills(perfetto.window_ns(), guide, 0.9)
+
+        page.hover("#stage")
+        page.hover("iframe")  # fails unless the frame takes the pointer again
+        perfetto.frame.evaluate("() => addEventListener('message', (event) => (window.lastMessage = event.data))")
+        # Messages arrive in order, so a zoom that was already on its way comes before this one.
+        page.evaluate("frames[0].postMessage('PING', '*')")
+        perfetto.frame.wait_for_function("() => window.lastMessage === 'PING'", polling=20)
+        page.wait_for_timeout(2500)
+        assert perfetto.frame.evaluate("lastMessage") == "PING"
 
 
 def test_a_trace_compacted_after_labelling_keeps_its_guide_pinned(opened, tmp_path):

@@ -22,6 +22,8 @@ OFFLINE_FLAGS = [
     "--disable-component-update",
     "--disable-gpu",
 ]
+# Gives the local Perfetto frame a process of its own, as the public UI's has.
+ISOLATION_FLAGS = ["--site-per-process", "--enable-features=StrictOriginIsolation"]
 PATIENCE_MS = 120_000
 
 
@@ -92,7 +94,7 @@ def chromium():
 
     with (
         sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=program, args=OFFLINE_FLAGS) as one,
+        playwright.chromium.launch(executable_path=program, args=OFFLINE_FLAGS + ISOLATION_FLAGS) as one,
     ):
         yield one
 
@@ -134,6 +136,9 @@ class PerfettoFrame:
             return [`${start}`, `${end}`];
         }""")
         return tuple(map(int, span))
+
+    def wait_for_window_under(self, duration_ns):
+        self.frame.wait_for_function(f"() => app.trace.timeline.visibleWindow.duration < {duration_ns}", polling=100)
 
     def window_after(self, action):
         """Does something that should move the visible window, and returns the new window."""

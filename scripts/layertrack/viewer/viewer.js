@@ -3,6 +3,7 @@
 
 const PING_EVERY_MS = 100;
 const GIVE_UP_AFTER_MS = 15000;
+const REPEAT_ZOOM_EVERY_MS = 1000;
 const LAYER_SHARE_OF_VIEW = 0.9; // leaves the neighbours' edges in sight
 
 const data = JSON.parse(document.querySelector('script[type="application/json"]').textContent);
@@ -14,6 +15,7 @@ const byId = (id) => document.getElementById(id);
 const chosen = { pass: null, layer: null };
 let traceHandedOver = false;
 let zoomIsDue = false;
+let repeatingZoom;
 
 function element(name, text, className = "") {
   return Object.assign(document.createElement(name), { textContent: text, className });
@@ -103,7 +105,19 @@ function zoom() {
     (ns) => Number(BigInt(ns)) / 1e9,
   );
   const viewPercentage = whole ? 1 : LAYER_SHARE_OF_VIEW;
-  frame.contentWindow.postMessage({ perfetto: { timeStart, timeEnd, viewPercentage } }, uiOrigin);
+  const send = () => frame.contentWindow.postMessage({ perfetto: { timeStart, timeEnd, viewPercentage } }, uiOrigin);
+  send();
+  // Perfetto drops a zoom after four seconds of loading, and never says when it has loaded.
+  // So the zoom is repeated until the user turns to Perfetto.
+  stopRepeatingZoom();
+  if (document.activeElement === frame) return;
+  repeatingZoom = setInterval(send, REPEAT_ZOOM_EVERY_MS);
+  frame.style.pointerEvents = "none"; // or another site's frame would hide the pointer's arrival from this page
+}
+
+function stopRepeatingZoom() {
+  clearInterval(repeatingZoom);
+  frame.style.pointerEvents = "";
 }
 
 // Choosing a pass or layer
@@ -248,5 +262,6 @@ byId("toggle-summary").onclick = ({ target }) => {
   byId("summary").hidden = !byId("summary").hidden;
   target.setAttribute("aria-expanded", !byId("summary").hidden);
 };
+byId("stage").onpointerover = byId("stage").onwheel = window.onblur = stopRepeatingZoom;
 if (data.passes.length) startControls();
 openTrace();
