@@ -12,8 +12,9 @@ from itertools import accumulate, pairwise
 from operator import attrgetter
 
 from layertrack.evidence.anchor import Claim
+from layertrack.evidence.cadence.direction import BACKWARD
 from layertrack.evidence.cadence.passes import once_in_each_layer
-from layertrack.evidence.cadence.runs import BACKWARD, Cadence
+from layertrack.evidence.cadence.runs import Cadence
 from layertrack.evidence.cadence.stretches import Stretch
 from layertrack.evidence.model import EXACT_METHODS, Pass, short_name
 from layertrack.trace.index import Gpu, GpuEvent

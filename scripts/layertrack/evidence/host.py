@@ -88,7 +88,8 @@ class HostThread:
         steps = [scope for scope in thread.scopes if step_phase(scope.name) and not self.is_cut(scope)]
         self.steps = Spans((scope.start_ns, scope.end_ns, scope) for scope in steps)
         models = outermost(scope for scope in self.forward_scopes if scope.name.startswith(MODULE_PREFIX))
-        self.models = Spans((scope.start_ns, scope.end_ns, scope) for scope in models if not self.is_cut(scope))
+        whole = (scope for scope in models if not self.is_cut(scope) and not self._is_clipped(scope))
+        self.models = Spans((scope.start_ns, scope.end_ns, scope) for scope in whole)
         self._phases = Spans(
             (scope.start_ns, scope.end_ns, phase)
             for scope in thread.scopes
@@ -98,6 +99,13 @@ class HostThread:
     def is_cut(self, scope: Scope) -> bool:
         """Frames that were running when the profiler started or stopped are recorded, but only in part."""
         return any(scope.start_ns < time_ns < scope.end_ns for time_ns in self._switches_ns)
+
+    def _is_clipped(self, model: Scope) -> bool:
+        """A tool that trims a trace makes all the scopes that cross one of its edges start, or end, together."""
+        scopes = self.thread.scopes
+        if len(scopes) > 1 and model.start_ns == scopes[0].start_ns == scopes[1].start_ns:
+            return True
+        return model.end_ns >= scopes[-1].start_ns and sum(scope.end_ns == model.end_ns for scope in scopes) > 1
 
     def phase_at(self, time_ns: int) -> str:
         return self._phases.at(time_ns) or UNKNOWN_PHASE

@@ -9,7 +9,8 @@ from itertools import pairwise
 
 from layertrack.errors import Refusal
 from layertrack.evidence.anchor import Claim, claimed_passes, the_matching_gpu
-from layertrack.evidence.cadence.passes import KnownDepth, cadence_passes, doubt_draft_steps, has_a_cadence, pass_of
+from layertrack.evidence.cadence.drafts import doubt_draft_steps
+from layertrack.evidence.cadence.passes import KnownDepth, cadence_passes, has_a_cadence, pass_of
 from layertrack.evidence.cadence.runs import Cadence
 from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.cross_check import cross_check
@@ -120,7 +121,7 @@ class _Decider:
         taken = work_of(by_reference)
         scoped = list(decision.passes)
         for cadence in cadences:
-            doubt_draft_steps(cadence, scoped)
+            doubt_draft_steps(cadence.runs, scoped)
             decision.extend(cadence_passes(cadence, known, taken, self.cut_work))
             if drafts := len(cadence.sequence.draft_steps):
                 decision.notes.append(f"{drafts} draft step(s) of speculative decoding carry no guides.")

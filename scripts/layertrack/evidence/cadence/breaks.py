@@ -102,8 +102,18 @@ class Breaks:
         """
         sequence = self._sequence
         counts = Counter(kinds)
-        usual = [kind for kind, count in counts.most_common(_MOST_KINDS) if count > 1]
-        adds_to = {kind: within for kind in counts if (within := [k for k in usual if self._only_adds(kind, k)])}
+        common = [kind for kind, _ in counts.most_common(_MOST_KINDS)]
+        step_ends = self._ends_of_step(region)
+        adds_to = {}
+        for kind in counts:
+            within = [other for other in common if self._only_adds(kind, other)]
+            # A gap that comes once may have lost kernels. It is a yardstick only for what a step opens or closes with.
+            if within := [
+                other
+                for other in within
+                if counts[other] > 1 or any(end <= self._kinds[kind] - self._kinds[other] for end in step_ends)
+            ]:
+                adds_to[kind] = within
         if not adds_to:
             return
         opening = set(sequence.text[max(region.start, positions[0] - _OPENING_KERNELS) : positions[0]])
@@ -118,6 +128,10 @@ class Breaks:
                     yield from gaps
                 elif not in_one_graph.isdisjoint(adds_to[kind]):
                     yield from (gap for gap in gaps if graphs[gap] != graphs[gap + 1])
+
+    def _ends_of_step(self, region: Region) -> list[Names]:
+        text = self._sequence.text[region.start : region.end]
+        return [frozenset(text[:1]), frozenset(text[-2:])]
 
     def _only_adds(self, kind: int, other: int) -> bool:
         return self._kinds[other] < self._kinds[kind] and len(self._kinds[kind] - self._kinds[other]) > 2

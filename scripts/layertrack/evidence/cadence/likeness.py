@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from functools import cached_property
 from itertools import pairwise
+from os.path import commonprefix
 from statistics import median
 from typing import NamedTuple
 
@@ -34,15 +35,22 @@ class Piece:
         self.counts = Counter(text)
 
     @cached_property
-    def timings(self) -> dict[str, list[Timing]]:
+    def in_order(self) -> list[Timing]:
         sequence = self._sequence
         starts = self._starts[:: -(-len(self._starts) // _SAMPLES)]
-        timings = defaultdict(list)
+        timings = []
         for offset, code in enumerate(self.text):
             times = sorted(sequence.durations_ns[start + offset] for start in starts)
             if is_communication(sequence.names[code]):  # mostly waiting, which says nothing of the layer
                 times = [0]
-            timings[code].append(Timing(times[0], times[len(times) // 2], times[-1]))
+            timings.append(Timing(times[0], times[len(times) // 2], times[-1]))
+        return timings
+
+    @cached_property
+    def timings(self) -> dict[str, list[Timing]]:
+        timings = defaultdict(list)
+        for code, timing in zip(self.text, self.in_order, strict=True):
+            timings[code].append(timing)
         return timings
 
     def is_plain(self, code: str) -> bool:
@@ -110,7 +118,19 @@ def _alike(first: Piece, second: Piece) -> bool:
     if len(first.counts.keys() & second.counts.keys()) < 3:
         return False
     lighter, heavier = sorted((first, second), key=lambda piece: piece.total_ns)
-    return _near_identical(lighter, heavier) or _share_a_sub_block(lighter, heavier)
+    return (
+        _near_identical(lighter, heavier) or _share_a_sub_block(lighter, heavier) or _differ_in_one_place(lighter, heavier)
+    )
+
+
+def _differ_in_one_place(lighter: Piece, heavier: Piece) -> bool:
+    """As when only the attention differs. The rest holds three matrix products, where a half of a layer has two."""
+    opening = len(commonprefix([lighter.text, heavier.text]))
+    closing = len(commonprefix([lighter.text[opening:][::-1], heavier.text[opening:][::-1]]))
+    pairs = [(lighter.in_order[at], heavier.in_order[at]) for at in range(-closing, opening)]
+    shared_ns = sorted(own.median_ns for own, theirs in pairs if own.median_ns and own.agrees_with(theirs))
+    heavy_ns = [time_ns for time_ns in shared_ns if time_ns >= 3 * shared_ns[len(shared_ns) // 4]]
+    return len(heavy_ns) >= 3 and sum(shared_ns) >= 0.4 * lighter.total_ns
 
 
 def _near_identical(lighter: Piece, heavier: Piece) -> bool:

@@ -10,7 +10,7 @@ import re
 # rms_norm_kernel, triton_red_fused_add_mean_mul_pow_rsqrt_2
 NORM = re.compile(r"(?i)norm(?!al)|mean.*rsqrt")
 # flash_bwd_kernel, computeWgradBOffsetsKernel. Inductor also puts "backward" in its forward kernels' names.
-BACKWARD = re.compile(r"(?i)^(?!triton_(?:poi|red|per|tem)_).*(?:backward|bwd|[dw]grad|(?<![a-z])grad(?![a-z]))")
+GRADIENT = re.compile(r"(?i)^(?!triton_(?:poi|red|per|tem)_).*(?:backward|bwd|[dw]grad|(?<![a-z])grad(?![a-z]))")
 # PyTorch's own vectorized_elementwise_kernel and reduce_kernel, of which eager norms and optimisers consist
 POINTWISE = re.compile(r"elementwise_kernel|\breduce_kernel|multi_tensor_apply")
 # ncclDevKernel_SendRecv, between pipeline stages

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from operator import attrgetter
 
-from layertrack.evidence.cadence.breaks import MOST_DRAFT_STEPS
-from layertrack.evidence.cadence.runs import BACKWARD, Cadence, Run
+from layertrack.evidence.cadence.direction import BACKWARD
+from layertrack.evidence.cadence.run import Run
+from layertrack.evidence.cadence.runs import Cadence
 from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.cadence.stretches import FEWEST_LAYERS
 from layertrack.evidence.depth import Depth
@@ -34,20 +35,6 @@ class KnownDepth:
 def has_a_cadence(found: Pass) -> bool:
     """Blocks with no kernel that runs once in each are not what a cadence counts, so their depth says nothing."""
     return len(once_in_each_layer(found)) > 0
-
-
-def doubt_draft_steps(cadence: Cadence, labelled: list[Pass]) -> None:
-    """Labelled passes are not in the sequence, so the draft steps between them have no layers to be compared with."""
-    samples = {(found.stack, found.phase): found for found in labelled}.values()
-    layers = {
-        frozenset(event.name for event in layer.work if event.category == "kernel")
-        for found in samples
-        for layer in found.layers
-    }
-    for run in cadence.runs:
-        names = {cadence.sequence.names[code] for code in run.shape.vocabulary}
-        if run.depth <= MOST_DRAFT_STEPS and any(own <= names and len(names - own) > 3 for own in layers if own):
-            run.fault = "each is a labelled layer plus a head, as a draft model's steps are"
 
 
 def once_in_each_layer(found: Pass) -> list[str]:

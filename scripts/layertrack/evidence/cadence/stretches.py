@@ -31,8 +31,9 @@ class Stretch:
 
 
 class Stretches:
-    def __init__(self, sequence: Sequence) -> None:
-        self._sequence = sequence
+    def __init__(self, sequence: Sequence, pass_ends: list[int]) -> None:
+        """`pass_ends` are positions, in order, where a pass is known to end whatever the gaps around look like."""
+        self._sequence, self._pass_ends = sequence, pass_ends
         self._by_code: dict[str, list[Stretch]] = {}
         self._breaks = Breaks(sequence)
 
@@ -45,13 +46,17 @@ class Stretches:
         stretches = self.of(self._sequence.text[position])
         return stretches[bisect_right(stretches, position, key=lambda stretch: stretch.positions[0]) - 1]
 
+    def runs_across(self, code: str, ends: list[int]) -> bool:
+        return any(_within(ends, stretch.positions) for stretch in self.of(code))
+
     def split(self, positions: list[int]) -> Iterator[Stretch]:
         first = 0
         while first < len(positions):
             region = self._sequence.region_at(positions[first])
             end = bisect_left(positions, region.end, first)
             own, first = positions[first:end], end
-            edges = [0, *(gap + 1 for gap in self._breaks.among(own, region)), len(own)]
+            known = (bisect_left(own, end) for end in _within(self._pass_ends, own))
+            edges = sorted({0, *(gap + 1 for gap in self._breaks.among(own, region)), *known, len(own)})
             for a, b in pairwise(edges):
                 start = own[a - 1] + 1 if a else region.start
                 yield from self._split_at_calls(
@@ -80,3 +85,7 @@ class Stretches:
                 spans = pairwise([stretch.start, *starts, stretch.end])
                 return [Stretch(own, stretch.region, *span) for own, span in zip(groups, spans, strict=True)]
         return [stretch]
+
+
+def _within(ends: list[int], positions: list[int]) -> list[int]:
+    return ends[bisect_right(ends, positions[0]) : bisect_right(ends, positions[-1])]

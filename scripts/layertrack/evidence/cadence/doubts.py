@@ -1,0 +1,38 @@
+"""Hold each run against the other passes of its model."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from itertools import islice
+
+from layertrack.evidence.cadence.run import Run
+
+
+def doubt_miscounted_runs(runs: list[Run]) -> None:
+    """Kernels that come once in each layer of a longer run must do so in this one, or it counts something else."""
+    sound = [run for run in runs if not run.fault]
+    samples = {(run.depth, frozenset(run.landmark_codes())): run for run in sound}.values()
+    for run in sound:
+        for other in samples:
+            if other.depth > run.depth and run.shape.vocabulary.issuperset(landmarks := other.landmark_codes()):
+                text = run.text()
+                count, votes = Counter(map(text.count, landmarks)).most_common(1)[0]
+                if count != run.depth and 2 * votes > len(landmarks):
+                    run.fault = f"the kernels that mark each layer of other passes come {count} times in it"
+
+
+def doubt_short_runs(runs: list[Run]) -> None:
+    """A run that may have lost layers counts only where the model's other passes agree with it."""
+    sound = [run for run in runs if not run.fault]
+    by_depth: defaultdict[int, list[Run]] = defaultdict(list)
+    for run in sound:
+        by_depth[run.depth].append(run)
+    for run in sound:
+        at_edge = run.stretch.start == 0 or run.stretch.end == len(run.shape.sequence.text)
+        has_twin = any(other is not run and run.is_like(other) for other in by_depth[run.depth])
+        longer = (other for other in sound if other.depth > run.depth and not other.idle_ns and run.is_like(other))
+        # A pause as long as a pass could hide the end of one pass and the start of the next.
+        if run.idle_ns and (not has_twin or run.idle_ns > 0.8 * run.layer_time_ns() * run.depth):
+            run.fault = f"the GPU is idle for {run.idle_ns / 1e3:,.0f} us inside it, so layers may have been lost"
+        elif not has_twin and len(whole := list(islice(longer, 2))) >= (1 if at_edge else 2):
+            run.fault = f"it is cut short: other passes of the same kernels have {whole[0].depth} layers"

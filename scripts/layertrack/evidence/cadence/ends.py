@@ -1,0 +1,87 @@
+"""What shows that a run starts where its pass does, and ends there too."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+
+from layertrack.evidence.cadence.losses import Losses
+from layertrack.evidence.cadence.sequence import Sequence
+from layertrack.evidence.cadence.shape import Shape
+from layertrack.evidence.cadence.stretches import Stretch
+
+
+class Ends:
+    def __init__(self, sequence: Sequence, losses: Losses) -> None:
+        self._sequence, self._losses = sequence, losses
+        self._index = sequence.host.index
+
+    def start_shown_by(self, stretch: Stretch, shape: Shape) -> str | None:
+        sequence, first = self._sequence, stretch.positions[0]
+        lead = sequence.text[stretch.start : first]
+        if not shape.vocabulary.issuperset(lead) and not (stretch.start == 0 and self._is_part_of_a_layer(lead, shape)):
+            return "non-layer work before it"
+        opening = first - len(shape.lead)
+        if not sequence.kernels[first].launch and not opening:
+            return None
+        if self._losses.between(opening - 1, first):
+            return None
+        return self._enclosing_call(stretch, stretch.start - 1)
+
+    def _is_part_of_a_layer(self, opening: str, shape: Shape) -> bool:
+        """A capture that opens inside a layer of another kind shows strange, heavy kernels among the usual ones."""
+        usual, durations_ns = shape.kinds[0], self._sequence.durations_ns
+        if len(opening) > len(shape.lead) or len(set(opening) - shape.vocabulary) > 5:
+            return False
+        heavy = [
+            at
+            for at, code in enumerate(opening)
+            if code not in shape.vocabulary
+            and not usual.is_plain(code)
+            and durations_ns[at] * len(usual.text) > usual.total_ns
+        ]
+        is_followed_by_layer_work = bool(heavy) and shape.vocabulary.issuperset(opening[heavy[-1] + 1 :])
+        return is_followed_by_layer_work and not shape.vocabulary.isdisjoint(opening[: heavy[-1]])
+
+    def end_shown_by(self, stretch: Stretch, shape: Shape) -> str | None:
+        sequence, last = self._sequence, stretch.positions[-1]
+        if not shape.vocabulary.issuperset(sequence.text[last + 1 : stretch.end]):
+            return "non-layer work after it"
+        closing = last + len(shape.tail)
+        if self._losses.between(last, closing + 1):
+            return None
+        kernel = sequence.kernels[closing]
+        if kernel is sequence.kernels[-1] and (graph := sequence.graph_at(closing)):
+            # The capture may have closed during this replay.
+            host_pid = sequence.gpu.host_pid
+            drained = host_pid is not None and self._index.synchronized_until_ns.get(host_pid, 0) >= kernel.end_ns
+            if not drained and Counter(sequence.graph_sizes.values())[sequence.graph_sizes[graph]] < 2:
+                return None
+        return self._enclosing_call(stretch, stretch.end)
+
+    def _enclosing_call(self, stretch: Stretch, outside: int) -> str | None:
+        """A step, graph replay or model call that holds the run and not the position `outside`."""
+        sequence, region = self._sequence, stretch.region
+        exists = 0 <= outside < len(sequence.kernels)
+        if not region.start <= outside < region.end:
+            neighbour = sequence.region_at(outside).step if exists else None
+            if region.step is not neighbour and (region.step or outside == region.end):
+                return "a step annotation"
+        call_at: Callable[[int], object]
+        for call_at, name in ((sequence.graph_at, "a whole graph replay"), (sequence.model_call_at, "a model scope")):
+            call = call_at(stretch.positions[0])
+            if call and call == call_at(stretch.positions[-1]) and not (exists and call == call_at(outside)):
+                return name
+        return None
+
+    def strays_from_its_graph(self, stretch: Stretch) -> bool:
+        graphs = Counter(map(self._sequence.graph_at, stretch.positions))
+        graph, layers = graphs.most_common(1)[0]
+        return graph is not None and len(graphs) > 1 and layers > 0.6 * len(stretch.positions)
+
+    def ends_in_another_graph(self, stretch: Stretch, edges: list[int]) -> bool:
+        graph_at = self._sequence.graph_at
+        graph = graph_at(stretch.positions[0])
+        if graph is None or graph != graph_at(stretch.positions[-1]):
+            return False
+        return any(graph_at(end) not in (None, graph) for end in (edges[0], edges[-1] - 1))
