@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from statistics import median
 
+from layertrack.evidence.cadence.layers import NOT_WHOLE, fault_of_layers
 from layertrack.evidence.cadence.names import NORM
 from layertrack.evidence.cadence.shape import Shape
 from layertrack.evidence.model import is_communication
@@ -20,10 +21,22 @@ from layertrack.evidence.model import is_communication
 class Boundaries:
     edges: list[int]  # each layer's first kernel, then the end; counted from the first occurrence
     uncertain_kernels: int
-    ends_meet: bool  # otherwise much of a layer is at neither end of the run, and the cut would be a guess
+    fault: str | None
 
 
-def place_boundaries(shape: Shape) -> Boundaries:
+class Placer:
+    """Places each shape's boundaries once."""
+
+    def __init__(self) -> None:
+        self._placed: dict[Shape, Boundaries] = {}
+
+    def of(self, shape: Shape) -> Boundaries:
+        if shape not in self._placed:
+            self._placed[shape] = _place(shape)
+        return self._placed[shape]
+
+
+def _place(shape: Shape) -> Boundaries:
     text, positions = shape.sequence.text, shape.positions
     opener, closer = _outer_landmarks(shape)
     openers = [text.rindex(opener, 0, position + 1) for position in positions]
@@ -47,8 +60,10 @@ def place_boundaries(shape: Shape) -> Boundaries:
     start = openers[0] - opening - len(set_up) * (opening > set_up.start)
     end = closers[-1] + 1 + _layer_part(outward_tail, cuts[last_like], shape, keep_one=False)
     edges = [start, *(closer + 1 + cuts[seam] for closer, seam in zip(closers, seams, strict=False)), end]
+    # Where much of a layer is at neither end of the run, the cut would be a guess.
     meet = opens[model] + closes[model] >= len(model) or uncertain <= max(0.4 * len(shape.kinds[0].text), 3)
-    return Boundaries([edge - positions[0] for edge in edges], max(uncertain, int(differs)), meet)
+    fault = fault_of_layers(shape, edges) if meet else NOT_WHOLE
+    return Boundaries([edge - positions[0] for edge in edges], max(uncertain, int(differs)), fault)
 
 
 def _outer_landmarks(shape: Shape) -> tuple[str, str]:

@@ -15,8 +15,9 @@ from layertrack.evidence.cadence.sequence import Region, Sequence
 
 MOST_DRAFT_STEPS = 8
 _OPENING_KERNELS = 256
+_OUTER_KERNELS = 12
 _MOST_KINDS = 16
-_SLIGHT_NAMES = 3
+_SLIGHT_NAMES = 6
 _NEARBY_GAPS = 16
 _RARE_SHARE = 0.4
 _LONGEST_KIND_CYCLE = 8  # a hybrid stack repeats its kinds at least this often
@@ -43,6 +44,7 @@ class Breaks:
         if (key := tuple(kinds)) not in self._insertions:
             self._insertions[key] = self._rare_insertions(kinds)
         inserted = self._without_slight_ones(positions, kinds, self._insertions[key], region)
+        inserted = self._without_richer_layers(kinds, inserted, region)
         breaks = self._without_layer_kinds_in_graphs(positions, inserted)
         return sorted({*breaks, *self._frequent_breaks(positions, kinds, region)})
 
@@ -70,10 +72,13 @@ class Breaks:
         sequence = self._sequence
         opening = set(sequence.text[max(region.start, positions[0] - _OPENING_KERNELS) : positions[0]])
         ends = opening | set(sequence.text[positions[-1] : min(region.end, positions[-1] + _OPENING_KERNELS)])
+        outermost = {sequence.text[region.start], sequence.text[region.end - 1]}
         slight = {
             gap
             for gap, names in inserted.items()
-            if names.isdisjoint(ends) and self._is_slight(names, positions[gap], positions[gap + 1])
+            if 2 * len(names & ends) <= len(names)
+            and names.isdisjoint(outermost)
+            and self._is_slight(names, positions[gap], positions[gap + 1])
         }
         ends_differ = len(ends.difference(*(self._kinds[kind] for kind in set(kinds)))) > 2
         overruled = slight if ends_differ or len(slight) < len(inserted) else set()
@@ -82,6 +87,21 @@ class Breaks:
             for gap, names in inserted.items()
             if gap not in overruled and (len(names) > 1 or names & opening or self._hands_over(names))
         }
+
+    def _without_richer_layers(self, kinds: list[int], inserted: dict[int, Names], region: Region) -> dict[int, Names]:
+        """Every few layers, one may add work of its own. Unlike a break, it lacks the region's opening and closing."""
+        text = self._sequence.text[region.start : region.end]
+        outermost, outer = {text[0], text[-1]}, {*text[:_OUTER_KERNELS], *text[-_OUTER_KERNELS:]}
+        is_confirmed = any(outermost <= names for names in inserted.values())
+        if not is_confirmed and any(text[-1] in self._kinds[kind] for kind in set(kinds)):
+            return inserted  # the region may be cut, and then its ends say nothing
+
+        def is_richer_layer(gap: int, names: Names) -> bool:
+            cycle = range(gap - _LONGEST_KIND_CYCLE, gap + _LONGEST_KIND_CYCLE + 1)
+            recurs = any(at != gap and 0 <= at < len(kinds) and names <= self._kinds[kinds[at]] for at in cycle)
+            return recurs and names.isdisjoint(outermost) and (is_confirmed or 2 * len(names & outer) < len(names))
+
+        return {gap: names for gap, names in inserted.items() if not is_richer_layer(gap, names)}
 
     def _is_slight(self, names: Names, start: int, end: int) -> bool:
         sequence = self._sequence
@@ -116,13 +136,13 @@ class Breaks:
                 adds_to[kind] = within
         if not adds_to:
             return
-        opening = set(sequence.text[max(region.start, positions[0] - _OPENING_KERNELS) : positions[0]])
+        outermost = {sequence.text[region.start], sequence.text[region.end - 1]}
         graphs = list(map(sequence.graph_at, positions))
         in_one_graph = {kind for kind, (a, b) in zip(kinds, pairwise(graphs), strict=True) if a and a == b}
         for kind, group in groupby(range(len(kinds)), key=kinds.__getitem__):
             if kind in adds_to and len(gaps := list(group)) <= MOST_DRAFT_STEPS:
                 inside = graphs[gaps[0]] and graphs[gaps[0]] == graphs[gaps[0] + 1]
-                lead = self._graph_opening(positions, gaps[0]) if inside else opening
+                lead = self._graph_opening(positions, gaps[0]) if inside else outermost
                 reopens = any((self._kinds[kind] - self._kinds[other]) & lead for other in adds_to[kind])
                 if reopens and (inside or kind not in in_one_graph):
                     yield from gaps

@@ -63,10 +63,13 @@ class Direction:
         launch = self._sequence.kernels[first].launch
         if launch:
             return launch.thread in self._autograd_threads
-        # Where a head should follow, an optimiser runs one kernel again and again.
+        # Where a head should follow, an optimiser runs one heavy kernel again and again.
         following = "".join(code for code in shape.tail if code not in shape.vocabulary)[:6]
+        usual, durations_ns = shape.kinds[0], self._sequence.durations_ns
+        repeats = (shape.tail.find(code * 3) for code in following if code * 3 in following)
         return self._shows_its_forward_passes or any(
-            code * 3 in following and code * 3 in shape.tail for code in following
+            at >= 0 and durations_ns[stretch.positions[-1] + 1 + at] * len(usual.text) > 2 * usual.total_ns
+            for at in repeats
         )
 
     @cached_property

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from functools import reduce
+from operator import and_
 
 from layertrack.evidence.cadence.losses import Losses
+from layertrack.evidence.cadence.run import Run
 from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.cadence.shape import Shape
 from layertrack.evidence.cadence.stretches import Stretch
@@ -73,6 +76,19 @@ class Ends:
             if call and call == call_at(stretch.positions[-1]) and not (exists and call == call_at(outside)):
                 return name
         return None
+
+    def is_cut_inside_a_layer(self, run: Run) -> bool:
+        """At the capture's edge, part of a layer of another kind passes for an embedding or a head.
+
+        The outer layer then lacks work that all the others have.
+        """
+        shape, text, edges = run.shape, self._sequence.text, run.edges
+        core = reduce(and_, (kind.work for kind in shape.kinds))
+        size = len(shape.kinds[0].text)
+        outer = [text[edges[0] : edges[1]]] * (edges[0] < size) + [text[edges[-2] : edges[-1]]] * (
+            len(text) - edges[-1] < size
+        )
+        return any((core - Counter(layer)).total() > 1 for layer in outer)
 
     def strays_from_its_graph(self, stretch: Stretch) -> bool:
         graphs = Counter(map(self._sequence.graph_at, stretch.positions))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import pairwise
 from os.path import commonprefix
@@ -57,6 +58,11 @@ class Piece:
         name = self._sequence.names[code]
         return bool(POINTWISE.search(name) or NORM.search(name))
 
+    @cached_property
+    def work(self) -> Counter[str]:
+        """The kernels that are not plain: matrix products, attention and the like."""
+        return Counter({code: count for code, count in self.counts.items() if not self.is_plain(code)})
+
     def time_ns(self, code: str) -> int:
         return self._times_ns.get(code, 0)
 
@@ -68,12 +74,12 @@ class Piece:
     def total_ns(self) -> int:
         return sum(map(self.time_ns, self.counts))
 
-    def compared_with(self, other: Piece) -> tuple[list[int], list[int]]:
+    def compared_with(self, other: Piece, codes: Iterable[str] = ()) -> tuple[list[int], list[int]]:
         """The durations of the kernels that `other` also has, and of the rest; both ascending."""
         shared_ns, own_ns = [], []
-        for code, timings in self.timings.items():
+        for code in codes or self.timings:
             partners = list(other.timings.get(code, ()))
-            for timing in timings:
+            for timing in self.timings[code]:
                 partner = next((partner for partner in partners if timing.agrees_with(partner)), None)
                 if partner:
                     partners.remove(partner)
@@ -113,13 +119,24 @@ def neighbours_resemble(pieces: list[Piece]) -> bool:
 
 
 def _alike(first: Piece, second: Piece) -> bool:
+    # An eager norm is half a dozen kernels, which make any two parts of a layer look alike.
+    if (first.work & second.work).total() < 2:
+        return False
     if first.counts == second.counts:
         return len(first.counts) > 1
     if len(first.counts.keys() & second.counts.keys()) < 3:
         return False
     lighter, heavier = sorted((first, second), key=lambda piece: piece.total_ns)
+    shared_ns, own_ns = lighter.compared_with(heavier, lighter.work)
+    if len(shared_ns) < 2 or 6 * sum(shared_ns) < sum(own_ns):
+        return False
+    # Attention over a long context or the experts may dwarf all else, but not three kernels at once.
+    if 5 * shared_ns[-1] < sorted(timing.median_ns for timing in heavier.in_order)[-3:][0]:
+        return False
     return (
-        _near_identical(lighter, heavier) or _share_a_sub_block(lighter, heavier) or _differ_in_one_place(lighter, heavier)
+        _near_identical(lighter, heavier)
+        or _share_a_sub_block(lighter, heavier)
+        or _differ_in_one_place(lighter, heavier)
     )
 
 

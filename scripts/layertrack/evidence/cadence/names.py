@@ -12,6 +12,6 @@ NORM = re.compile(r"(?i)norm(?!al)|mean.*rsqrt")
 # flash_bwd_kernel, computeWgradBOffsetsKernel. Inductor also puts "backward" in its forward kernels' names.
 GRADIENT = re.compile(r"(?i)^(?!triton_(?:poi|red|per|tem)_).*(?:backward|bwd|[dw]grad|(?<![a-z])grad(?![a-z]))")
 # PyTorch's own vectorized_elementwise_kernel and reduce_kernel, of which eager norms and optimisers consist
-POINTWISE = re.compile(r"elementwise_kernel|\breduce_kernel|multi_tensor_apply")
+POINTWISE = re.compile(r"elementwise_kernel|\breduce_kernel|multi_tensor_apply|CatArrayBatchedCopy")
 # ncclDevKernel_SendRecv, between pipeline stages
 HAND_OVER = re.compile(r"(?i)send_?recv|(?<![a-z])(?:send|recv)(?![a-z])")

@@ -46,11 +46,6 @@ class Run:
     def text(self) -> str:
         return self.shape.sequence.text[self.edges[0] : self.edges[-1]]
 
-    def lacks_landmarks(self) -> bool:
-        """Most kernels that keep step in the middle are missing from an outer layer, which is then no layer."""
-        text, companions = self.text(), self.shape.companions
-        return 2 * sum(text.count(code) < self.depth for code in companions) > len(companions)
-
     def neighbours(self) -> tuple[int, int]:
         """The nearest kernels before and after that no layer has, or else the positions just outside the layers."""
         shape, text, positions = self.shape, self.shape.sequence.text, self.stretch.positions

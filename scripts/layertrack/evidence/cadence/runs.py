@@ -5,15 +5,16 @@ from __future__ import annotations
 from bisect import bisect_right, insort
 
 from layertrack.evidence.cadence.batches import TWO_BATCHES, doubt_micro_batches, has_two_batches
-from layertrack.evidence.cadence.boundary import Boundaries, place_boundaries
+from layertrack.evidence.cadence.boundary import Placer
 from layertrack.evidence.cadence.direction import BACKWARD, Direction
 from layertrack.evidence.cadence.doubts import doubt_miscounted_runs, doubt_short_runs
 from layertrack.evidence.cadence.drafts import hidden_pass_ends
 from layertrack.evidence.cadence.ends import Ends
+from layertrack.evidence.cadence.layers import NOT_WHOLE
 from layertrack.evidence.cadence.losses import Losses
 from layertrack.evidence.cadence.run import Run
 from layertrack.evidence.cadence.sequence import Sequence
-from layertrack.evidence.cadence.shape import Shape, Shapes
+from layertrack.evidence.cadence.shape import Shapes
 from layertrack.evidence.cadence.stretches import FEWEST_LAYERS, Stretch, Stretches
 from layertrack.evidence.cadence.surroundings import FEW_LAYERS, Surroundings
 
@@ -25,7 +26,7 @@ class Cadence:
         self._losses = Losses(sequence)
         self._ends = Ends(sequence, self._losses)
         self._direction = Direction(sequence)
-        self._boundaries: dict[Shape, Boundaries] = {}
+        self._placer = Placer()
         self._search(pass_ends=[])
         if pass_ends := hidden_pass_ends(self.runs, self.stretches):
             self._search(pass_ends)
@@ -36,7 +37,7 @@ class Cadence:
 
     def _search(self, pass_ends: list[int]) -> None:
         self.stretches = Stretches(self.sequence, pass_ends)
-        self._surroundings = Surroundings(self.sequence, self.stretches, self._shapes)
+        self._surroundings = Surroundings(self.sequence, self.stretches, self._shapes, self._placer)
         self.runs = _without_trifles(self._find())
 
     def _find(self) -> list[Run]:
@@ -72,9 +73,7 @@ class Cadence:
 
     def _run(self, stretch: Stretch) -> Run:
         shape, ends = self._shapes.of(stretch), self._ends
-        if shape not in self._boundaries:
-            self._boundaries[shape] = place_boundaries(shape)
-        placed = self._boundaries[shape]
+        placed = self._placer.of(shape)
         edges = [stretch.positions[0] + edge for edge in placed.edges]
         start, end = ends.start_shown_by(stretch, shape), ends.end_shown_by(stretch, shape)
         run = Run(stretch, shape, edges, placed.uncertain_kernels, start, end)
@@ -84,8 +83,8 @@ class Cadence:
             run.fault = "its start is not in the capture, so its first layer could be any layer"
         elif not end:
             run.fault = "the capture ends before anything shows that the pass did"
-        elif not shape.has_whole_ends or not placed.ends_meet or run.lacks_landmarks():
-            run.fault = "its first or last layer is not whole"
+        elif placed.fault or ends.is_cut_inside_a_layer(run):
+            run.fault = placed.fault or NOT_WHOLE
         elif lost := self._losses.lost_launches(run):
             run.fault = f"the profiler lost the kernels of {lost} of its launches"
         elif ends.strays_from_its_graph(stretch):

@@ -6,12 +6,15 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from itertools import pairwise
 from operator import and_
 from statistics import median
 
 from layertrack.evidence.cadence.likeness import Piece, neighbours_resemble, pieces_between
 from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.cadence.stretches import Stretch
+
+_STRANGERS_IN_A_LAYER = 6  # of the first or the last, which may be of a kind of its own
 
 
 @dataclass(eq=False)
@@ -48,27 +51,52 @@ class Shape:
         }
 
     @cached_property
+    def once_in_every_gap(self) -> list[str]:
+        return [code for code in self.kinds[0].counts if all(piece.counts[code] == 1 for piece in self.kinds)]
+
+    @cached_property
     def companions(self) -> list[str]:
         return [code for code, count in self.in_step.items() if count == 1]
 
     @cached_property
     def repeats_like_layers(self) -> bool:
         """A name that serves twice in each layer, as one GEMM kernel does for two matrices, is two landmarks."""
-        if not self.in_step or all(map(self.kinds[0].is_plain, self.vocabulary)):
+        return bool(self.in_step) and self.has_like_pieces
+
+    @cached_property
+    def has_like_pieces(self) -> bool:
+        if reduce(and_, (piece.work for piece in self.kinds)).total() < 2:
             return False
         core = reduce(and_, (piece.counts for piece in self.kinds)).total()
         smallest = min(len(piece.text) for piece in self.kinds)
         is_even = len(self.pieces) > 6 and smallest >= 0.75 * median(len(piece.text) for piece in self.pieces)
         return (is_even or core >= max(smallest / 3, min(4, 0.6 * smallest))) and neighbours_resemble(self.pieces)
 
-    @cached_property
+    @property
     def has_whole_ends(self) -> bool:
         """The two ends must add up to one more layer; a final norm alone does not."""
+        return self.share_of_work_in_ends >= 0.55
+
+    @cached_property
+    def share_of_work_in_ends(self) -> float:
         first, last = self.positions[0], self.positions[-1]
         ends: dict[str, list[int]] = {}
-        for position in (*range(first - len(self.lead), first), *range(last, last + len(self.tail) + 1)):
+        before, after = self._reach(self.lead[::-1]), self._reach(self.tail)
+        for position in (*range(first - before, first), *range(last, last + after + 1)):
             ends.setdefault(self.sequence.text[position], []).append(self.sequence.durations_ns[position])
-        return any(_is_mostly_in(piece, ends) for piece in self.kinds[:8])
+        counts = Counter(self.pieces)
+        kinds = [piece for piece in self.kinds[:8] if piece is self.kinds[0] or 12 * counts[piece] >= len(self.pieces)]
+        return max(_share_of_work_in(piece, ends) for piece in kinds)
+
+    def _reach(self, outward: str) -> int:
+        """Beyond a row of kernels that no layer has lies the neighbouring pass."""
+        strangers: set[str] = set()
+        for at, code in enumerate(outward):
+            if code not in self.vocabulary:
+                strangers.add(code)
+                if len(strangers) > _STRANGERS_IN_A_LAYER:
+                    return at
+        return len(outward)
 
     @cached_property
     def holds_finer_layers(self) -> bool:
@@ -81,15 +109,16 @@ class Shape:
             everywhere = sequence.positions[code]
             inside = everywhere[bisect_left(everywhere, first) : bisect_left(everywhere, last)]
             pieces = pieces_between(sequence, inside)
-            if count < 1.9 * gaps and not _are_all_whole(pieces):
+            if count < 1.9 * gaps and not _are_mostly_one_kind(pieces):
                 continue  # only a stray use of a common kernel
             if inside[-1] - inside[0] >= 0.5 * (last - first) and neighbours_resemble(pieces):
                 return True
         return False
 
 
-def _is_mostly_in(piece: Piece, ends: dict[str, list[int]]) -> bool:
-    found, found_ns = 0, 0
+def _share_of_work_in(piece: Piece, ends: dict[str, list[int]]) -> float:
+    """Zero unless a good part of the piece's kernels and time is there too."""
+    found = found_ns = found_work = 0
     for code, timings in piece.timings.items():
         durations = list(ends.get(code, ()))
         for timing in timings:
@@ -98,11 +127,17 @@ def _is_mostly_in(piece: Piece, ends: dict[str, list[int]]) -> bool:
             if fits:
                 durations.remove(min(fits, key=lambda duration: abs(duration - timing.median_ns)))
                 found, found_ns = found + 1, found_ns + timing.median_ns
-    return found >= 0.55 * len(piece.text) and found_ns >= 0.35 * piece.total_ns
+                found_work += code in piece.work
+    is_mostly_there = found >= 0.55 * len(piece.text) and found_ns >= 0.35 * piece.total_ns
+    return found_work / max(piece.work.total(), 1) if is_mostly_there else 0
 
 
-def _are_all_whole(pieces: list[Piece]) -> bool:
+def _are_mostly_one_kind(pieces: list[Piece]) -> bool:
+    """Where a landmark skips a few layers, all the layers are whole, and they share work or follow their like."""
     kinds = set(pieces)
+    marks = [code for code in pieces[0].work if all(piece.counts[code] == 1 for piece in kinds)]
+    if len(marks) < 2 and all(first.work != second.work for first, second in set(pairwise(pieces))):
+        return False
     in_step = any(len({piece.counts[code] for piece in kinds}) == 1 for code in pieces[0].text[1:])
     return in_step and min(len(piece.text) for piece in kinds) >= 0.5 * median(len(piece.text) for piece in pieces)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
 
+from layertrack.evidence.cadence.boundary import Placer
 from layertrack.evidence.cadence.breaks import MOST_DRAFT_STEPS
 from layertrack.evidence.cadence.likeness import Piece
 from layertrack.evidence.cadence.sequence import Sequence
@@ -19,8 +20,8 @@ _FEW_KERNELS = 8
 
 
 class Surroundings:
-    def __init__(self, sequence: Sequence, stretches: Stretches, shapes: Shapes) -> None:
-        self._sequence, self._stretches, self._shapes = sequence, stretches, shapes
+    def __init__(self, sequence: Sequence, stretches: Stretches, shapes: Shapes, placer: Placer) -> None:
+        self._sequence, self._stretches, self._shapes, self._placer = sequence, stretches, shapes, placer
 
     def is_a_stack(self, stretch: Stretch) -> bool:
         shape = self._shapes.of(stretch)
@@ -89,8 +90,15 @@ class Surroundings:
             if extra < 1:
                 continue
             longer = self._shapes.of(other)
-            is_whole = longer.repeats_like_layers and longer.has_whole_ends
+            if len(other.positions) > 2 * len(inner) > 2 * MOST_DRAFT_STEPS and len(longer.companions) < 2:
+                continue  # a common kernel, which the sampler uses too, so that it sees no break between passes
+            is_whole = longer.has_like_pieces and longer.has_whole_ends and not self._placer.of(longer).fault
+            if extra == 1 and longer.share_of_work_in_ends < 0.85:
+                continue  # the embedding or the head uses this kernel too
             if is_whole and longer.companions and len(other.positions) > 2 * len(inner):
+                return True
+            ends = longer.lead + longer.tail
+            if is_whole and all(code in ends for code in longer.once_in_every_gap[1:]):
                 return True
             votes += is_whole or (extra > 2 and bool(longer.in_step))
         # One GEMM kernel alone may just be in use elsewhere too.

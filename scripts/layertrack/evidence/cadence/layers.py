@@ -1,0 +1,55 @@
+"""Once a stretch is cut into layers: is each of them one layer, and are there no more beside them?"""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import pairwise
+
+from layertrack.evidence.cadence.shape import Shape
+
+NOT_WHOLE = "its first or last layer is not whole"
+
+
+def fault_of_layers(shape: Shape, edges: list[int]) -> str | None:
+    layers = [shape.sequence.text[start:end] for start, end in pairwise(edges)]
+    if not shape.has_whole_ends or not _outer_layers_are_layers(shape, layers):
+        return NOT_WHOLE
+    inner = Counter(layers[1:-1])
+    usual = min((layer for layer in inner if 2 * inner[layer] >= max(inner.values())), key=len)
+    start = edges[layers.index(usual, 1)]
+    durations_ns = shape.sequence.durations_ns[start : start + len(usual)]
+    # The first kernel is left aside, since the first layer's norm is often another.
+    opening = _telling_part(shape, usual[1:], durations_ns[1:])
+    closing = _telling_part(shape, usual[::-1], durations_ns[::-1])[::-1]
+    if any(layer.count(part) > usual.count(part) for layer in set(layers) for part in (opening, closing)):
+        return "one of its layers holds the work of two, so its landmarks skip layers of another kind"
+    text, positions = shape.sequence.text, shape.positions
+    before = text[positions[0] - len(shape.lead) : edges[0]]
+    after = text[edges[-1] : positions[-1] + 1 + len(shape.tail)]
+    if opening in before or before.endswith(closing) or closing in after or after.startswith(opening, 1):
+        return "a layer of another kind lies beside it, which its landmarks skip"
+    return None
+
+
+def _outer_layers_are_layers(shape: Shape, layers: list[str]) -> bool:
+    """An embedding or a head may use a landmark too, but has little else of a layer."""
+    text, companions = "".join(layers), shape.companions
+    if 2 * sum(text.count(code) < len(layers) for code in companions) > len(companions):
+        return False
+    kinds = [kind.work for kind in shape.kinds if 2.5 * kind.work.total() >= shape.kinds[0].work.total()]
+    return all(
+        any(2 * (work & Counter(layer)).total() >= work.total() for work in kinds) for layer in (layers[0], layers[-1])
+    )
+
+
+def _telling_part(shape: Shape, layer: str, durations_ns: list[int]) -> str:
+    """Enough of a layer, from one end, that neither a norm nor its other half has the same kernels."""
+    light_ns = sorted(durations_ns)[len(durations_ns) // 4] if layer else 0
+    work = heavy = 0
+    for length, (code, duration_ns) in enumerate(zip(layer, durations_ns, strict=True), 1):
+        if not shape.kinds[0].is_plain(code):
+            work, heavy = work + 1, heavy + (duration_ns >= 2.5 * light_ns)
+        is_telling = work >= 3 and (heavy >= 2 or 2 * length >= len(layer))
+        if is_telling and len(set(layer[:length])) >= 3 and layer.count(layer[:length]) == 1:
+            return layer[:length]
+    return layer
