@@ -2,13 +2,12 @@
 
     python3 tests/random_cases.py FIRST_SEED END_SEED
 
-prints the totals, and each case with a wrong label or a pass that should have been labelled.
+prints the totals, and each case that falls short.
 """
 
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
 from multiprocessing import Pool
 from pathlib import Path
 
@@ -17,48 +16,65 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 from support.product import guides_of, label
 from synthetic import judge, random_case
 
+WRONG = "with a wrong label at the stated or the true depth"
+WRONG_AT_CANDIDATE = "with a wrong label at another depth"
+FITS = "where a wrong depth fits"
+LOW_SHARE = "labelled with under 90% of kernels in place"
+LEFT_OUT = "with an undamaged pass left out"
+FLAWS = (WRONG, WRONG_AT_CANDIDATE, FITS, LOW_SHARE, LEFT_OUT)
 
-@dataclass
-class Result:
-    seed: int
-    faults: list
-    labelled: bool
-    must_label: bool
-    missed: bool
-    has_drafts: bool
-    share: float
+
+def verdict_of(trace, source, *flags):
+    output = Path(tempfile.mkdtemp(dir=source.parent), "view.json")
+    done = label(source, "--output", output, "--json", *flags)
+    assert done.code in (0, 3) or not trace.work, done.stderr
+    return done, judge(trace, guides_of(output) if done.code == 0 else [])
+
+
+def wrong_depths_that_fit(trace, source, done, true_depth, *flags):
+    """Runs are found before a depth is looked at, so only the candidates that `done` lists could fit."""
+    depths = {candidate["depth"] for candidate in done.summary.get("candidate_depths", ())} - {true_depth}
+    verdicts = (verdict_of(trace, source, "--num-layers", depth, *flags)[1] for depth in depths)
+    return [verdict for verdict in verdicts if verdict.guides]
 
 
 def try_case(seed):
+    """What can be said of the case. It is run as drawn, with the true depth, and with each depth that could fit."""
     case = random_case(seed)
+    trace, depth = case.trace, case.model.depth
+    stage = ("--first-layer", case.model.first_layer) if case.model.first_layer else ()
+    true_flags = [*map(str, ("--num-layers", depth, *stage))]
     with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "view.json")
-        done = label(case.write(Path(scratch)), "--output", output, *case.flags)
-        verdict = judge(case.trace, guides_of(output) if done.code == 0 else [])
-    faults = verdict.faults + [done.stderr] * (done.code not in (0, 3) and bool(case.trace.work))
-    missed = case.must_label and bool(verdict.unlabelled)
-    return Result(seed, faults, done.code == 0, case.must_label, missed, case.capture.draft_steps > 0, verdict.share)
+        source = case.write(Path(scratch))
+        done, true = verdict_of(trace, source, *true_flags)
+        stated = true if case.flags == true_flags else verdict_of(trace, source, *case.flags)[1]
+        fitting = wrong_depths_that_fit(trace, source, done, depth, *stage)
+    findings = {
+        "cases": True,
+        "labelled at the true depth": true.guides,
+        "with an undamaged pass": case.has_a_whole_pass,
+        WRONG: true.faults or stated.faults,
+        WRONG_AT_CANDIDATE: any(verdict.faults for verdict in fitting),
+        FITS: fitting,
+        LOW_SHARE: true.guides and true.share < 0.9,
+        LEFT_OUT: case.has_a_whole_pass and true.unlabelled,
+    }
+    return {what: int(bool(found)) for what, found in findings.items()}
+
+
+def flaws_of(findings):
+    return [flaw for flaw in FLAWS if findings[flaw]]
 
 
 def main():
-    totals = Counter()
+    totals, seeds = Counter(), range(int(sys.argv[1]), int(sys.argv[2]))
     with Pool() as pool:
-        for result in pool.imap(try_case, range(int(sys.argv[1]), int(sys.argv[2])), 20):
-            totals.update(
-                {
-                    "cases": 1,
-                    "with a wrong label": bool(result.faults),
-                    "labelled": result.labelled,
-                    "labelled with under 90% of kernels in place": result.labelled and result.share < 0.9,
-                    "with the right depth and an undamaged pass": result.must_label,
-                    "of those, with such a pass left out": result.missed,
-                    "of those, with draft steps": result.missed and result.has_drafts,
-                }
-            )
-            if result.faults or result.missed:
-                print(result.seed, result.faults[0] if result.faults else "left out", flush=True)
+        for seed, findings in zip(seeds, pool.imap(try_case, seeds, 20), strict=True):
+            totals.update(findings)
+            if flaws := flaws_of(findings):
+                print(seed, "; ".join(flaws), flush=True)
     print(*(f"{count:,} {what}" for what, count in totals.items()), sep="\n")
-    return bool(totals["with a wrong label"])
+    return bool(totals[WRONG] or totals[WRONG_AT_CANDIDATE])
 
 
 if __name__ == "__main__":

@@ -34,13 +34,10 @@ class Case:
         return flags + (["--first-layer", str(self.model.first_layer)] if self.states_first_layer else [])
 
     @property
-    def must_label(self) -> bool:
-        """Whether the evidence is enough for every undamaged pass of the target, and there is one."""
-        return (
-            self.stated_depth == self.model.depth
-            and self.states_first_layer == bool(self.model.first_layer)
-            and self.capture.micro_batches == "none"
-            and any(p.undamaged and (p.stack, p.direction) == ("target", "forward") for p in self.trace.passes)
+    def has_a_whole_pass(self) -> bool:
+        """Then the true depth and first layer are evidence enough for every undamaged pass of the target."""
+        return self.capture.micro_batches == "none" and any(
+            p.undamaged and (p.stack, p.direction) == ("target", "forward") for p in self.trace.passes
         )
 
     def write(self, folder: Path) -> Path:

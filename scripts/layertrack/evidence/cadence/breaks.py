@@ -97,8 +97,9 @@ class Breaks:
             return inserted  # the region may be cut, and then its ends say nothing
 
         def is_richer_layer(gap: int, names: Names) -> bool:
-            cycle = range(gap - _LONGEST_KIND_CYCLE, gap + _LONGEST_KIND_CYCLE + 1)
-            recurs = any(at != gap and 0 <= at < len(kinds) and names <= self._kinds[kinds[at]] for at in cycle)
+            sides = (range(gap + step, gap + step * (_LONGEST_KIND_CYCLE + 1), step) for step in (-1, 1))
+            nearest = (next((inserted[at] for at in side if at in inserted), frozenset()) for side in sides)
+            recurs = any(2 * len(names & other) > len(names) and other.isdisjoint(outermost) for other in nearest)
             return recurs and names.isdisjoint(outermost) and (is_confirmed or 2 * len(names & outer) < len(names))
 
         return {gap: names for gap, names in inserted.items() if not is_richer_layer(gap, names)}

@@ -14,7 +14,7 @@ def doubt_miscounted_runs(runs: list[Run]) -> None:
     samples = {(run.depth, frozenset(run.landmark_codes())): run for run in sound}.values()
     for run in sound:
         for other in samples:
-            if other.depth > run.depth and run.shape.vocabulary.issuperset(landmarks := other.landmark_codes()):
+            if other.depth > run.depth and run.shape.vocabulary.issuperset(landmarks := other.shape.once_in_every_gap):
                 text = run.text()
                 count, votes = Counter(map(text.count, landmarks)).most_common(1)[0]
                 if count != run.depth and 2 * votes > len(landmarks):

@@ -15,6 +15,7 @@ from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.model import is_communication
 
 _SAMPLES = 8
+_HEAVY = 2.5  # times as long as a light kernel
 # Three in four linear layers give a share of a half; attention, cross-attention and MLP give a third.
 _SHARE_OF_NEIGHBOURS = 0.4
 
@@ -62,6 +63,12 @@ class Piece:
     def work(self) -> Counter[str]:
         """The kernels that are not plain: matrix products, attention and the like."""
         return Counter({code: count for code, count in self.counts.items() if not self.is_plain(code)})
+
+    @cached_property
+    def heavy_work(self) -> set[str]:
+        """Durations set a norm's kernels apart from the work even where names do not."""
+        light_ns = sorted(timing.median_ns for timing in self.in_order)[len(self.text) // 4]
+        return {code for code in self.work if any(t.median_ns >= _HEAVY * light_ns > 0 for t in self.timings[code])}
 
     def time_ns(self, code: str) -> int:
         return self._times_ns.get(code, 0)

@@ -65,7 +65,8 @@ class Shape:
 
     @cached_property
     def has_like_pieces(self) -> bool:
-        if reduce(and_, (piece.work for piece in self.kinds)).total() < 2:
+        shared, heavy = reduce(and_, (piece.work for piece in self.kinds)), self.kinds[0].heavy_work
+        if shared.total() < 2 or (heavy and heavy.isdisjoint(shared)):
             return False
         core = reduce(and_, (piece.counts for piece in self.kinds)).total()
         smallest = min(len(piece.text) for piece in self.kinds)
@@ -81,14 +82,14 @@ class Shape:
     def share_of_work_in_ends(self) -> float:
         first, last = self.positions[0], self.positions[-1]
         ends: dict[str, list[int]] = {}
-        before, after = self._reach(self.lead[::-1]), self._reach(self.tail)
+        before, after = self.reach(self.lead[::-1]), self.reach(self.tail)
         for position in (*range(first - before, first), *range(last, last + after + 1)):
             ends.setdefault(self.sequence.text[position], []).append(self.sequence.durations_ns[position])
         counts = Counter(self.pieces)
         kinds = [piece for piece in self.kinds[:8] if piece is self.kinds[0] or 12 * counts[piece] >= len(self.pieces)]
         return max(_share_of_work_in(piece, ends) for piece in kinds)
 
-    def _reach(self, outward: str) -> int:
+    def reach(self, outward: str) -> int:
         """Beyond a row of kernels that no layer has lies the neighbouring pass."""
         strangers: set[str] = set()
         for at, code in enumerate(outward):

@@ -10,6 +10,7 @@ from statistics import median
 
 from layertrack.evidence.cadence.boundary import Placer
 from layertrack.evidence.cadence.breaks import MOST_DRAFT_STEPS
+from layertrack.evidence.cadence.layers import NOT_WHOLE
 from layertrack.evidence.cadence.likeness import Piece
 from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.cadence.shape import Shape, Shapes
@@ -42,7 +43,7 @@ class Surroundings:
         beside = [(stretch.start, first)] * stretch.follows_a_break + [(last, stretch.end)] * stretch.precedes_a_break
         if len(stretch.positions) <= FEW_LAYERS and len(shape.vocabulary) < 4:
             return True
-        if len(stretch.positions) > FEW_LAYERS or len(shape.kinds[0].counts) > _FEW_KERNELS or not beside:
+        if len(stretch.positions) > FEW_LAYERS or len(shape.kinds[0].counts) > _FEW_KERNELS or shape.kinds[0].work.total() > _FEW_KERNELS or not beside:
             return False
         return sum(durations_ns[first:last]) < 0.6 * min(sum(durations_ns[start:end]) for start, end in beside)
 
@@ -92,6 +93,8 @@ class Surroundings:
             longer = self._shapes.of(other)
             if len(other.positions) > 2 * len(inner) > 2 * MOST_DRAFT_STEPS and len(longer.companions) < 2:
                 continue  # a common kernel, which the sampler uses too, so that it sees no break between passes
+            if self._companions_see_other_breaks(other, longer):
+                continue  # it goes further only because it missed a break
             is_whole = longer.has_like_pieces and longer.has_whole_ends and not self._placer.of(longer).fault
             if extra == 1 and longer.share_of_work_in_ends < 0.85:
                 continue  # the embedding or the head uses this kernel too
@@ -118,7 +121,7 @@ class Surroundings:
         heaviest = max([usual.text[0], *shape.companions], key=usual.time_ns)
         timing = usual.timings[heaviest][0]
         before = text.rfind(heaviest, max(stretch.positions[0] - len(shape.lead), 0), stretch.positions[0])
-        if before < 0 or heaviest not in shape.tail or stretch.follows_a_break:
+        if before < 0 or heaviest not in shape.tail[: shape.reach(shape.tail)] or stretch.follows_a_break:
             return False
         return 0.7 * timing.shortest_ns <= self._sequence.durations_ns[before] <= 1.4 * timing.longest_ns
 
@@ -130,6 +133,7 @@ class Surroundings:
             # Not a cut pass of this same stack, which got no further than its dense layers.
             and all(kind.counts != other.kinds[0].counts for kind in shape.kinds)
             and other.repeats_like_layers
+            and self._placer.of(other).fault != NOT_WHOLE
             and (any(_is_inside(layer, usual) for layer in other.kinds[:4]) or _repeats_the_head_of(other, shape))
             for other in self._shapes_beside(stretch, shape)
         )
@@ -148,4 +152,4 @@ def _repeats_the_head_of(other: Shape, shape: Shape) -> bool:
 
 
 def _is_inside(layer: Piece, larger: Piece) -> bool:
-    return len(layer.counts) > 4 and (layer.counts - larger.counts).total() <= 0.1 * len(layer.text)
+    return len(layer.counts) > 4 and (layer.work - larger.work).total() <= 0.1 * layer.work.total()
