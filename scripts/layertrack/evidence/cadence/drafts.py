@@ -45,7 +45,7 @@ def _ends_like_that_of(run: Run) -> list[int]:
     return [
         match.end() - 1
         for match in re.finditer(re.escape(closing), text)
-        if 2 * sum(code in vocabulary for code in text[max(match.start() - size, 0) : match.start()]) > size
+        if 3 * sum(code in vocabulary for code in text[max(match.start() - size, 0) : match.start()]) > size
     ]
 
 
@@ -61,5 +61,9 @@ def doubt_draft_steps(runs: list[Run], labelled: list[Pass]) -> None:
     whole = [own for own in layers if 2 * len(own) > max(map(len, layers))]  # others have lost kernels
     for run in runs:
         names = {run.shape.sequence.names[code] for code in run.shape.vocabulary}
-        if run.depth <= MOST_DRAFT_STEPS and len(names - known) > 3 and any(own <= names for own in whole):
+        if (
+            run.depth <= MOST_DRAFT_STEPS
+            and len(names - known) > 3
+            and any(8 * len(own - names) < len(own) for own in whole)
+        ):
             run.fault = "each is a labelled layer plus a head, as a draft model's steps are"

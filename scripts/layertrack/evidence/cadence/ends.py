@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from functools import reduce
-from operator import and_
 
+from layertrack.evidence.cadence.layers import SHALLOW, lacks_work
 from layertrack.evidence.cadence.losses import Losses
 from layertrack.evidence.cadence.run import Run
 from layertrack.evidence.cadence.sequence import Sequence
@@ -29,6 +28,9 @@ class Ends:
             return None
         if self._losses.between(opening - 1, first):
             return None
+        # A step can hold several passes. A few of them, such as a draft model's, repeat from its very start.
+        if len(stretch.positions) <= SHALLOW and stretch.region.step and not stretch.follows_a_break:
+            return None
         return self._enclosing_call(stretch, stretch.start - 1)
 
     def _is_part_of_a_layer(self, opening: str, shape: Shape) -> bool:
@@ -43,24 +45,38 @@ class Ends:
             and not usual.is_plain(code)
             and durations_ns[at] * len(usual.text) > usual.total_ns
         ]
+        if (
+            heavy
+            and not self._sequence.kernels[0].launch
+            and len(heavy) == sum(c not in shape.vocabulary for c in opening)
+        ):
+            return True  # an embedding has light kernels too
         is_followed_by_layer_work = bool(heavy) and shape.vocabulary.issuperset(opening[heavy[-1] + 1 :])
         return is_followed_by_layer_work and not shape.vocabulary.isdisjoint(opening[: heavy[-1]])
 
     def end_shown_by(self, stretch: Stretch, shape: Shape) -> str | None:
         sequence, last = self._sequence, stretch.positions[-1]
-        if not shape.vocabulary.issuperset(sequence.text[last + 1 : stretch.end]):
-            return "non-layer work after it"
         closing = last + len(shape.tail)
+        is_at_edge = closing == len(sequence.kernels) - 1
+        if not shape.vocabulary.issuperset(sequence.text[last + 1 : stretch.end]):
+            # After a few layers, the strangers may be the start of a layer of another kind.
+            is_doubtful = is_at_edge and len(stretch.positions) <= SHALLOW and self._closes_in_mid_work()
+            return None if is_doubtful else "non-layer work after it"
         if self._losses.between(last, closing + 1):
             return None
-        kernel = sequence.kernels[closing]
-        if kernel is sequence.kernels[-1] and (graph := sequence.graph_at(closing)):
-            # The capture may have closed during this replay.
-            host_pid = sequence.gpu.host_pid
-            drained = host_pid is not None and self._index.synchronized_until_ns.get(host_pid, 0) >= kernel.end_ns
-            if not drained and Counter(sequence.graph_sizes.values())[sequence.graph_sizes[graph]] < 2:
-                return None
+        if is_at_edge and sequence.graph_at(closing) and self._closes_in_mid_work():
+            return None
         return self._enclosing_call(stretch, stretch.end)
+
+    def _closes_in_mid_work(self) -> bool:
+        """Nothing waited for the last kernel, and it does not end a replay as large as another."""
+        sequence = self._sequence
+        kernel, host_pid = sequence.kernels[-1], sequence.gpu.host_pid
+        if host_pid is not None and self._index.synchronized_until_ns.get(host_pid, 0) >= kernel.end_ns:
+            return False
+        if graph := sequence.graph_at(-1):
+            return Counter(sequence.graph_sizes.values())[sequence.graph_sizes[graph]] < 2
+        return bool(kernel.launch)  # with no host events, a wait would not show
 
     def _enclosing_call(self, stretch: Stretch, outside: int) -> str | None:
         """A step, graph replay or model call that holds the run and not the position `outside`."""
@@ -83,12 +99,10 @@ class Ends:
         The outer layer then lacks work that all the others have.
         """
         shape, text, edges = run.shape, self._sequence.text, run.edges
-        core = reduce(and_, (kind.work for kind in shape.kinds))
         size = len(shape.kinds[0].text)
-        outer = [text[edges[0] : edges[1]]] * (edges[0] < size) + [text[edges[-2] : edges[-1]]] * (
-            len(text) - edges[-1] < size
+        return (edges[0] < size and lacks_work(shape, text[edges[0] : edges[1]])) or (
+            len(text) - edges[-1] < size and lacks_work(shape, text[edges[-2] : edges[-1]])
         )
-        return any((core - Counter(layer)).total() > 1 for layer in outer)
 
     def strays_from_its_graph(self, stretch: Stretch) -> bool:
         graphs = Counter(map(self._sequence.graph_at, stretch.positions))

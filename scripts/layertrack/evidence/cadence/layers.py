@@ -8,12 +8,16 @@ from itertools import pairwise
 from layertrack.evidence.cadence.shape import Shape
 
 NOT_WHOLE = "its first or last layer is not whole"
+SHALLOW = 8  # layers; neither the dense layers of a stack nor the cycle of a hybrid one are more
+_MOST_KINDS = 16
 
 
 def fault_of_layers(shape: Shape, edges: list[int]) -> str | None:
     layers = [shape.sequence.text[start:end] for start, end in pairwise(edges)]
     if not shape.has_whole_ends or not _outer_layers_are_layers(shape, layers):
         return NOT_WHOLE
+    if _holds_its_own_opening(shape):
+        return "the work that opens it comes again between its layers, as in a draft model's steps"
     inner = Counter(layers[1:-1])
     usual = min((layer for layer in inner if 2 * inner[layer] >= max(inner.values())), key=len)
     start = edges[layers.index(usual, 1)]
@@ -36,10 +40,26 @@ def _outer_layers_are_layers(shape: Shape, layers: list[str]) -> bool:
     text, companions = "".join(layers), shape.companions
     if 2 * sum(text.count(code) < len(layers) for code in companions) > len(companions):
         return False
+    # A few layers at the start of a stack or between two of another kind are the commonest false run.
+    if len(layers) <= SHALLOW and (lacks_work(shape, layers[0]) or lacks_work(shape, layers[-1])):
+        return False
     kinds = [kind.work for kind in shape.kinds if 2.5 * kind.work.total() >= shape.kinds[0].work.total()]
     return all(
         any(2 * (work & Counter(layer)).total() >= work.total() for work in kinds) for layer in (layers[0], layers[-1])
     )
+
+
+def lacks_work(shape: Shape, layer: str) -> bool:
+    return (shape.shared_work - Counter(layer)).total() > 1
+
+
+def _holds_its_own_opening(shape: Shape) -> bool:
+    """The work just before the layers, normally the embedding, lies in gaps that only add to an ordinary one."""
+    kinds = [kind.counts.keys() for kind in shape.kinds[:_MOST_KINDS]]
+    outward = dict.fromkeys(code for code in reversed(shape.lead) if any(code not in names for names in kinds))
+    opening = {code for code in list(outward)[:3] if not shape.kinds[0].is_plain(code)}
+    additions = (names - other for names in kinds for other in kinds if names > other)
+    return any(len(added) > 3 and added & opening for added in additions)
 
 
 def _telling_part(shape: Shape, layer: str, durations_ns: list[int]) -> str:

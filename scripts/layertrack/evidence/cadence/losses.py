@@ -89,8 +89,9 @@ class Losses:
         kernels = self._sequence.kernels
         before, after = kernels[position - 1], kernels[position]
         if before.correlation == after.correlation:
-            # A replay can catch up with the call that is still submitting it.
-            return bool(after.launch and before.end_ns < after.launch.end_ns)
+            # A replay can catch up with the call that is still submitting it, and goes on when that returns.
+            idle_ns = after.start_ns - before.end_ns
+            return bool(after.launch and before.end_ns + idle_ns // 2 < after.launch.end_ns)
         if before.launch and after.launch:
             return not self.between(position - 1, position)
         # Correlation ids count the host's calls, so lost work leaves a jump of a layer's worth.

@@ -85,6 +85,8 @@ class Cadence:
             run.fault = "the capture ends before anything shows that the pass did"
         elif placed.fault or ends.is_cut_inside_a_layer(run):
             run.fault = placed.fault or NOT_WHOLE
+        elif self._surroundings.others_see_a_break(stretch, edges):
+            run.fault = "most of its landmarks show that one pass ends inside it and another begins"
         elif lost := self._losses.lost_launches(run):
             run.fault = f"the profiler lost the kernels of {lost} of its launches"
         elif ends.strays_from_its_graph(stretch):

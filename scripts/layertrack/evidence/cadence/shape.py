@@ -39,6 +39,10 @@ class Shape:
         return frozenset(code for piece in self.kinds for code in piece.counts)
 
     @cached_property
+    def shared_work(self) -> Counter[str]:
+        return reduce(and_, (piece.work for piece in self.kinds))
+
+    @cached_property
     def in_step(self) -> dict[str, int]:
         """The other kernels that come equally often in every layer, and how often."""
         usual = self.kinds[0]
@@ -65,7 +69,7 @@ class Shape:
 
     @cached_property
     def has_like_pieces(self) -> bool:
-        shared, heavy = reduce(and_, (piece.work for piece in self.kinds)), self.kinds[0].heavy_work
+        shared, heavy = self.shared_work, self.kinds[0].heavy_work
         if shared.total() < 2 or (heavy and heavy.isdisjoint(shared)):
             return False
         core = reduce(and_, (piece.counts for piece in self.kinds)).total()

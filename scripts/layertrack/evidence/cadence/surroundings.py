@@ -43,7 +43,12 @@ class Surroundings:
         beside = [(stretch.start, first)] * stretch.follows_a_break + [(last, stretch.end)] * stretch.precedes_a_break
         if len(stretch.positions) <= FEW_LAYERS and len(shape.vocabulary) < 4:
             return True
-        if len(stretch.positions) > FEW_LAYERS or len(shape.kinds[0].counts) > _FEW_KERNELS or shape.kinds[0].work.total() > _FEW_KERNELS or not beside:
+        if (
+            len(stretch.positions) > FEW_LAYERS
+            or len(shape.kinds[0].counts) > _FEW_KERNELS
+            or shape.kinds[0].work.total() > _FEW_KERNELS
+            or not beside
+        ):
             return False
         return sum(durations_ns[first:last]) < 0.6 * min(sum(durations_ns[start:end]) for start, end in beside)
 
@@ -56,6 +61,13 @@ class Surroundings:
         )
         (call, kernels), (next_call, _) = first.most_common(1)[0], second.most_common(1)[0]
         return bool(call and next_call and call is not next_call and call.name == next_call.name and kernels > 3)
+
+    def others_see_a_break(self, stretch: Stretch, edges: list[int]) -> bool:
+        """Between an outer layer and the rest, where the stretch's own kernel has no gap to show it in."""
+        text, companions = self._sequence.text, self._shapes.of(stretch).companions
+        outermost = ((text.index(code, edges[0]), text.rindex(code, 0, edges[-1])) for code in companions)
+        broken = sum(self._stretches.containing(first).positions[-1] < last for first, last in outermost)
+        return 2 * broken > len(companions)
 
     def _stretch_of(self, companion: str, beside: int) -> Stretch:
         return self._stretches.containing(self._sequence.text.index(companion, beside))

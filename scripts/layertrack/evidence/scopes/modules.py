@@ -197,7 +197,10 @@ def _start_is_shown(siblings: Siblings, parts: set[str], host: HostThread) -> bo
     # At the capture's edge, a stranger may be what is left of a first layer of another kind.
     follows_profiler_start = not parent.parent and host.is_cut(Scope(parent.scope.start_ns, first.scope.start_ns, ""))
     is_inside_capture = before[0] is not parent.children[0] or follows_profiler_start
-    return is_inside_capture or (len(strangers) == len(before) and not any(node.children for node in before))
+    is_clipped_stub = parent.is_module and before[0].scope.start_ns == parent.scope.start_ns and not before[0].weight
+    return is_inside_capture or (
+        len(strangers) == len(before) and not is_clipped_stub and not any(node.children for node in before)
+    )
 
 
 def _end_is_shown(siblings: Siblings, parts: set[str], host: HostThread) -> bool:

@@ -88,6 +88,12 @@ def _recomputed(
     def name_of(scope_name: str) -> str:
         return identity(*found) if (found := layer_number(scope_name)) else scope_name
 
+    forward_calls_ns: defaultdict[str, list[int]] = defaultdict(list)
+    for call in sorted(
+        (s for host in {run.host for run in runs} for s in host.forward_scopes), key=lambda s: s.start_ns
+    ):
+        forward_calls_ns[name_of(call.name)].append(call.start_ns)
+
     again = (s for s in thread.thread.scopes if name_of(s.name) in places and thread.backward.at(s.start_ns))
     for scope in outermost(again):
         candidates, op = places[name_of(scope.name)], thread.backward.at(scope.start_ns)
@@ -99,7 +105,11 @@ def _recomputed(
             after = bisect_right(candidates, origin[1], key=lambda place: place[0].blocks[place[1]].end_ns)
             match = [place for place in candidates[after : after + 1] if place[0].start_ns < scope.start_ns]
         else:
-            match = [place for place in candidates if place[0].start_ns < scope.start_ns][-1:]
+            latest = [place for place in candidates if place[0].start_ns < scope.start_ns][-1:]
+            # A later forward pass may have been left out, and then this is its recomputation.
+            calls_ns = forward_calls_ns[name_of(scope.name)]
+            called_ns = calls_ns[max(bisect_right(calls_ns, scope.start_ns) - 1, 0)] if calls_ns else 0
+            match = [(run, at) for run, at in latest if called_ns <= run.blocks[at].end_ns]
         yield from ((scope.start_ns, scope.end_ns, place) for place in match)
 
 
