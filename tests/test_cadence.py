@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from random_cases import try_case
+from random_cases import flaws_of, try_case
 from support.product import guides_of, label
 from synthetic import Capture, Damage, Model, damage, generate, judge
 
@@ -190,11 +190,9 @@ def test_a_later_stage_needs_its_own_depth_and_first_layer(tmp_path):
 
 @pytest.mark.parametrize("first_seed", range(0, 300, 50))
 def test_random_cases_have_no_wrong_label_and_whole_passes_are_labelled(first_seed):
-    results = [try_case(seed) for seed in range(first_seed, first_seed + 50)]
-    assert [(result.seed, result.faults) for result in results if result.faults] == []
-    # Draft steps nearly as many as a shallow target's layers can hide its ends; references/results.md counts these.
-    assert [result.seed for result in results if result.missed and not result.has_drafts] == []
-    assert sum(result.labelled for result in results) >= 15
+    results = {seed: try_case(seed) for seed in range(first_seed, first_seed + 50)}
+    assert {seed: flaws for seed, findings in results.items() if (flaws := flaws_of(findings))} == {}
+    assert sum(findings["labelled at the true depth"] for findings in results.values()) >= 25
 
 
 @pytest.mark.parametrize(
@@ -207,4 +205,4 @@ def test_random_cases_have_no_wrong_label_and_whole_passes_are_labelled(first_se
     ],
 )
 def test_rare_coincidences_get_no_wrong_label(seed):
-    assert try_case(seed).faults == []
+    assert flaws_of(try_case(seed)) == []

@@ -11,7 +11,7 @@
 
     case = random_case(seed)  # a random model, capture, damage and stated depth
     arguments = ["--trace", case.write(folder), *case.flags]
-    case.must_label  # whether a refusal, or an unlabelled undamaged pass, is a failure
+    case.has_a_whole_pass  # whether the true depth must give labels
 
     ranks = generate_ranks(Model(communication=True, slow_layer=3), Capture(), ranks=2, slow_rank=1)
     merged = merge(ranks)  # one file, as SGLang merges them

@@ -68,7 +68,7 @@ def apply_first_layer(
     )
     for found in passes:
         stage = stages.get((found.pid, found.stack))
-        wanted = first_layer if found.stack in main_stacks else None
+        wanted = first_layer if found.stack in main_stacks or found.recorded_first_layer == first_layer else None
         if wanted and stage and not stage.is_later and has_later_stage:
             wanted = 0
             note = f"The first stage ({stage.sign}) keeps its numbers from L0; --first-layer is the later stage's."

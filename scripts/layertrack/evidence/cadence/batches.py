@@ -15,10 +15,12 @@ def has_two_batches(run: Run) -> bool:
     vocabulary = run.shape.vocabulary | sequence.hand_overs  # one kernel both sends and receives
     lead = [code for code in reversed(sequence.text[stretch.start : stretch.positions[0]]) if code not in vocabulary]
     tail = [code for code in sequence.text[stretch.positions[-1] : stretch.end] if code not in vocabulary]
+    tail_is_cut = stretch.end == len(sequence.text) and len(tail) == 1
+    if lead and lead[0] in tail and lead[0] not in sequence.plain:
+        tail = tail[: tail.index(lead[0])]  # the next pass opens there, and a draft model's repeats this one's head
     # One end is enough if it is long: the other may be cut, or be a layer of another kind.
     if _opens_in_pairs(lead, fewest_names=4) or _opens_in_pairs(tail, fewest_names=3):
         return True
-    tail_is_cut = stretch.end == len(sequence.text) and len(tail) == 1
     return run.depth % 2 == 0 and _opens_in_pairs(lead) and (_opens_in_pairs(tail) or tail_is_cut)
 
 

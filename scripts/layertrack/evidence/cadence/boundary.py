@@ -14,6 +14,7 @@ from statistics import median
 from layertrack.evidence.cadence.layers import NOT_WHOLE, fault_of_layers
 from layertrack.evidence.cadence.names import NORM
 from layertrack.evidence.cadence.shape import Shape
+from layertrack.evidence.cadence.stretches import Stretch
 from layertrack.evidence.model import is_communication
 
 
@@ -34,6 +35,9 @@ class Placer:
         if shape not in self._placed:
             self._placed[shape] = _place(shape)
         return self._placed[shape]
+
+    def edges_of(self, stretch: Stretch, shape: Shape) -> list[int]:
+        return [stretch.positions[0] + edge for edge in self.of(shape).edges]
 
 
 def _place(shape: Shape) -> Boundaries:
@@ -167,7 +171,15 @@ def _is_norm(shape: Shape, code: str) -> bool:
 
 
 def _same_place(model: str, cut: int, seam: str) -> int:
-    """Carry the cut over to a seam between layers of other kinds."""
+    """Carry the cut over to a seam between layers of other kinds. It passes no kernel that each has once."""
+    once = [(at, seam.index(code)) for at, code in enumerate(model) if model.count(code) == seam.count(code) == 1]
+    earliest = max((theirs + 1 for own, theirs in once if own < cut), default=0)
+    latest = min((theirs for own, theirs in once if own >= cut), default=len(seam))
+    place = _aligned_place(model, cut, seam)
+    return min(max(place, earliest), latest) if earliest <= latest else place
+
+
+def _aligned_place(model: str, cut: int, seam: str) -> int:
     before, after = model[:cut], model[cut:]
     if after and seam.endswith(after):
         return len(seam) - len(after)

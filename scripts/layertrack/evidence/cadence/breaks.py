@@ -138,13 +138,18 @@ class Breaks:
         if not adds_to:
             return
         outermost = {sequence.text[region.start], sequence.text[region.end - 1]}
+        ordinary = (self._kinds[other] for within in adds_to.values() for other in within)
+        opening = set(sequence.text[region.start : positions[0]]).difference(*ordinary)
         graphs = list(map(sequence.graph_at, positions))
         in_one_graph = {kind for kind, (a, b) in zip(kinds, pairwise(graphs), strict=True) if a and a == b}
         for kind, group in groupby(range(len(kinds)), key=kinds.__getitem__):
             if kind in adds_to and len(gaps := list(group)) <= MOST_DRAFT_STEPS:
                 inside = graphs[gaps[0]] and graphs[gaps[0]] == graphs[gaps[0] + 1]
                 lead = self._graph_opening(positions, gaps[0]) if inside else outermost
-                reopens = any((self._kinds[kind] - self._kinds[other]) & lead for other in adds_to[kind])
+                additions = [self._kinds[kind] - self._kinds[other] for other in adds_to[kind]]
+                # A capture may close anywhere. If it opens with a pass, every break must repeat some of that opening.
+                must_reopen = not inside and sequence.text[region.start] not in self._kinds[kind] and len(opening) > 2
+                reopens = any(added & lead and (added & opening or not must_reopen) for added in additions)
                 if reopens and (inside or kind not in in_one_graph):
                     yield from gaps
                 elif not in_one_graph.isdisjoint(adds_to[kind]):

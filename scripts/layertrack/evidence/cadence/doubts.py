@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from itertools import islice
 
+from layertrack.evidence.cadence.ends import NO_END
+from layertrack.evidence.cadence.layers import SHALLOW
 from layertrack.evidence.cadence.run import Run
 
 
@@ -28,11 +30,31 @@ def doubt_short_runs(runs: list[Run]) -> None:
     for run in sound:
         by_depth[run.depth].append(run)
     for run in sound:
-        at_edge = run.stretch.start == 0 or run.stretch.end == len(run.shape.sequence.text)
+        at_edge = run.stretch.start == 0 or run.stretch.end == len(run.shape.sequence.text) or run.closes_the_capture()
         has_twin = any(other is not run and run.is_like(other) for other in by_depth[run.depth])
-        longer = (other for other in sound if other.depth > run.depth and not other.idle_ns and run.is_like(other))
+        longer = (other for other in sound if _is_short_of(run, other))
         # A pause as long as a pass could hide the end of one pass and the start of the next.
         if run.idle_ns and (not has_twin or run.idle_ns > 0.8 * run.layer_time_ns() * run.depth):
             run.fault = f"the GPU is idle for {run.idle_ns / 1e3:,.0f} us inside it, so layers may have been lost"
         elif not has_twin and len(whole := list(islice(longer, 2))) >= (1 if at_edge else 2):
             run.fault = f"it is cut short: other passes of the same kernels have {whole[0].depth} layers"
+        elif not has_twin and run.closes_the_capture() and _may_be_cut(run, runs):
+            run.fault = NO_END
+
+
+def _is_short_of(run: Run, other: Run) -> bool:
+    is_part = run.depth <= SHALLOW and run.shape.vocabulary <= other.shape.vocabulary
+    return other.depth > run.depth and not other.idle_ns and (is_part or run.is_like(other))
+
+
+def _may_be_cut(last: Run, runs: list[Run]) -> bool:
+    """Earlier passes of the same kernels, even damaged ones, show what is a head and what is more of the layers."""
+    own, closing = last.shape.vocabulary, last.closing()
+    earlier = [
+        run
+        for run in runs
+        if run is not last and (run.fault or last.depth <= SHALLOW) and 2 * len(own & run.shape.vocabulary) > len(own)
+    ]
+    if any(closing & run.closing() for run in earlier):
+        return False
+    return last.may_go_on or any(run.closing() and closing <= run.shape.vocabulary for run in earlier)

@@ -19,7 +19,7 @@ def hidden_pass_ends(runs: list[Run], stretches: Stretches) -> list[int]:
     for run in models:
         ends.update(_ends_like_that_of(run))
     found = sorted(ends)
-    landmarks = {run.landmark_codes()[0] for run in runs}
+    landmarks = {code for run in models for code in run.landmark_codes()} | {run.landmark_codes()[0] for run in runs}
     is_news = any(stretches.runs_across(code, found) for code in landmarks)
     return found if is_news else []
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 
 from layertrack.evidence.cadence.layers import SHALLOW, lacks_work
 from layertrack.evidence.cadence.losses import Losses
@@ -11,6 +12,9 @@ from layertrack.evidence.cadence.run import Run
 from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.cadence.shape import Shape
 from layertrack.evidence.cadence.stretches import Stretch
+
+NO_START = "its start is not in the capture, so its first layer could be any layer"
+NO_END = "the capture ends before anything shows that the pass did"
 
 
 class Ends:
@@ -57,17 +61,27 @@ class Ends:
     def end_shown_by(self, stretch: Stretch, shape: Shape) -> str | None:
         sequence, last = self._sequence, stretch.positions[-1]
         closing = last + len(shape.tail)
-        is_at_edge = closing == len(sequence.kernels) - 1
         if not shape.vocabulary.issuperset(sequence.text[last + 1 : stretch.end]):
-            # After a few layers, the strangers may be the start of a layer of another kind.
-            is_doubtful = is_at_edge and len(stretch.positions) <= SHALLOW and self._closes_in_mid_work()
-            return None if is_doubtful else "non-layer work after it"
+            return "non-layer work after it"
         if self._losses.between(last, closing + 1):
             return None
-        if is_at_edge and sequence.graph_at(closing) and self._closes_in_mid_work():
+        if closing == len(sequence.kernels) - 1 and sequence.graph_at(closing) and self._closes_in_mid_work:
             return None
         return self._enclosing_call(stretch, stretch.end)
 
+    def may_go_on(self, run: Run) -> bool:
+        """What follows a few layers, just before the capture closes, may be a layer of another kind and no head."""
+        sequence, shape = self._sequence, run.shape
+        if run.depth > SHALLOW or not run.closes_the_capture():
+            return False
+        start, end = run.edges[-2:]
+        has_a_head = max(sequence.durations_ns[end:], default=0) > 1.5 * max(sequence.durations_ns[start:end])
+        following = sequence.text[end:]
+        opens_like_a_layer = following[:1] in shape.vocabulary and sequence.hand_overs.isdisjoint(following)
+        is_of_one_kind = all(kind.work == shape.shared_work for kind in shape.kinds)
+        return is_of_one_kind and opens_like_a_layer and not has_a_head and self._closes_in_mid_work
+
+    @cached_property
     def _closes_in_mid_work(self) -> bool:
         """Nothing waited for the last kernel, and it does not end a replay as large as another."""
         sequence = self._sequence

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 from layertrack.evidence.cadence.shape import Shape
 
@@ -19,20 +20,58 @@ def fault_of_layers(shape: Shape, edges: list[int]) -> str | None:
     if _holds_its_own_opening(shape):
         return "the work that opens it comes again between its layers, as in a draft model's steps"
     inner = Counter(layers[1:-1])
-    usual = min((layer for layer in inner if 2 * inner[layer] >= max(inner.values())), key=len)
-    start = edges[layers.index(usual, 1)]
-    durations_ns = shape.sequence.durations_ns[start : start + len(usual)]
-    # The first kernel is left aside, since the first layer's norm is often another.
-    opening = _telling_part(shape, usual[1:], durations_ns[1:])
-    closing = _telling_part(shape, usual[::-1], durations_ns[::-1])[::-1]
-    if any(layer.count(part) > usual.count(part) for layer in set(layers) for part in (opening, closing)):
+    common = sorted((layer for layer in inner if 2 * inner[layer] >= max(inner.values())), key=len)[:_MOST_KINDS]
+    parts = [_Parts.of(shape, layer, edges[layers.index(layer, 1)]) for layer in common]
+    if any(_holds_two(shape, layer, parts) for layer in set(layers)):
         return "one of its layers holds the work of two, so its landmarks skip layers of another kind"
+    if _has_a_layer_beside_it(shape, edges, parts[0]):
+        return "a layer of another kind lies beside it, which its landmarks skip"
+    return None
+
+
+class _Parts(NamedTuple):
+    layer: str
+    opening: str
+    closing: str
+
+    @classmethod
+    def of(cls, shape: Shape, layer: str, start: int) -> _Parts:
+        durations_ns = shape.sequence.durations_ns[start : start + len(layer)]
+        # The first kernel is left aside, since the first layer's norm is often another.
+        opening = _telling_part(shape, layer[1:], durations_ns[1:])
+        return cls(layer, opening, _telling_part(shape, layer[::-1], durations_ns[::-1])[::-1])
+
+
+def _holds_two(shape: Shape, layer: str, kinds: list[_Parts]) -> bool:
+    usual = kinds[0]
+    if any(layer.count(part) > usual.layer.count(part) for part in (usual.opening, usual.closing)):
+        return True
+    # It is one whole layer, and then goes on until it closes as another does.
+    if any(
+        layer.startswith(one.layer) and layer.endswith(two.closing, len(one.layer)) for one in kinds for two in kinds
+    ):
+        return True
+    # A layer of another kind may put its norms elsewhere.
+    work, usual_work, closing = (_work_in(shape, text) for text in (layer, usual.layer, usual.closing))
+    return usual.layer in layer and len(set(closing)) > 1 and work.count(closing) > usual_work.count(closing)
+
+
+def _has_a_layer_beside_it(shape: Shape, edges: list[int], usual: _Parts) -> bool:
     text, positions = shape.sequence.text, shape.positions
     before = text[positions[0] - len(shape.lead) : edges[0]]
     after = text[edges[-1] : positions[-1] + 1 + len(shape.tail)]
+    _, opening, closing = usual
     if opening in before or before.endswith(closing) or closing in after or after.startswith(opening, 1):
-        return "a layer of another kind lies beside it, which its landmarks skip"
-    return None
+        return True
+    # Where the cut has fallen inside the layers, what lies beside them is the middle of one.
+    nearest = "".join(takewhile(shape.vocabulary.__contains__, reversed(before)))[::-1]
+    size = len(usual.layer) // 4
+    middles = (usual.layer[start : start + size] for start in range(0, 3 * size + 1, size // 4 + 1))
+    return any(middle in nearest and len(_work_in(shape, middle)) >= 3 and len(set(middle)) > 4 for middle in middles)
+
+
+def _work_in(shape: Shape, text: str) -> str:
+    return "".join(code for code in text if code not in shape.sequence.plain)
 
 
 def _outer_layers_are_layers(shape: Shape, layers: list[str]) -> bool:

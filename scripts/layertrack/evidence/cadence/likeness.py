@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import pairwise
-from os.path import commonprefix
+from itertools import pairwise, takewhile
+from operator import eq
 from statistics import median
 from typing import NamedTuple
 
-from layertrack.evidence.cadence.names import NORM, POINTWISE
 from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.model import is_communication
 
@@ -56,8 +55,7 @@ class Piece:
         return timings
 
     def is_plain(self, code: str) -> bool:
-        name = self._sequence.names[code]
-        return bool(POINTWISE.search(name) or NORM.search(name))
+        return code in self._sequence.plain
 
     @cached_property
     def work(self) -> Counter[str]:
@@ -149,12 +147,16 @@ def _alike(first: Piece, second: Piece) -> bool:
 
 def _differ_in_one_place(lighter: Piece, heavier: Piece) -> bool:
     """As when only the attention differs. The rest holds three matrix products, where a half of a layer has two."""
-    opening = len(commonprefix([lighter.text, heavier.text]))
-    closing = len(commonprefix([lighter.text[opening:][::-1], heavier.text[opening:][::-1]]))
+    opening = _common_start(lighter.text, heavier.text)
+    closing = _common_start(lighter.text[opening:][::-1], heavier.text[opening:][::-1])
     pairs = [(lighter.in_order[at], heavier.in_order[at]) for at in range(-closing, opening)]
     shared_ns = sorted(own.median_ns for own, theirs in pairs if own.median_ns and own.agrees_with(theirs))
     heavy_ns = [time_ns for time_ns in shared_ns if time_ns >= 3 * shared_ns[len(shared_ns) // 4]]
     return len(heavy_ns) >= 3 and sum(shared_ns) >= 0.4 * lighter.total_ns
+
+
+def _common_start(first: str, second: str) -> int:
+    return sum(takewhile(bool, map(eq, first, second)))
 
 
 def _near_identical(lighter: Piece, heavier: Piece) -> bool:

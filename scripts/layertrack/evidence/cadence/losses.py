@@ -37,11 +37,13 @@ class Losses:
         return lost[start : bisect_left(lost, last.start_ns, key=lambda call: call.start_ns) if last else None]
 
     def lost_launches(self, run: Run) -> int:
-        """Zero unless they are enough to hide a layer."""
+        """Zero unless they are enough to hide a layer or the start."""
         before, after = run.neighbours()
         lost = self.between(before, after)
         hides_a_layer = 2 * len(lost) >= len(run.shape.kinds[0].text) or any("Graph" in call.name for call in lost)
-        return len(lost) if hides_a_layer else 0
+        # What seems to be the embedding may be the rest of a layer of another kind.
+        hides_the_start = len(self.between(before, run.edges[0])) > 2
+        return len(lost) if hides_a_layer or hides_the_start else 0
 
     def unexplained_idle_ns(self, run: Run) -> int:
         """Idle time that could hide lost layers, where no launch accounts for it."""
@@ -58,6 +60,7 @@ class Losses:
                 if (
                     not 0 <= gap < len(periods_ns)
                     or kernel.correlation != kernels[position - 1].correlation
+                    or (kernel.launch and idle_ns > 0.8 * period_ns)
                     # Among layers of another kind, the usual length of a layer says nothing.
                     or shape.pieces[gap].counts != shape.kinds[0].counts
                     or _fits_whole_layers(periods_ns, gap, has_ids=bool(kernel.correlation))
@@ -67,7 +70,17 @@ class Losses:
                 busy_until_ns = kernel.end_ns
         # A pause in every layer is the model's own, such as a wait for another stream.
         usual_ns = sorted(holes)[len(holes) // 2] if 2 * len(holes) >= len(stretch.positions) else 0
+        if 2 * (delay_ns := self._delay_of_first_layer_ns(run)) > period_ns:
+            holes.append(delay_ns)
         return sum(idle_ns for idle_ns in holes if idle_ns > 3 * usual_ns)
+
+    def _delay_of_first_layer_ns(self, run: Run) -> int:
+        """A graph with no embedding opens with its first layer, as soon as it is launched and the GPU is free."""
+        sequence, start = self._sequence, run.edges[0]
+        kernel, graph = sequence.kernels[start], sequence.graph_at(start)
+        if not (start and graph and kernel.launch) or graph == sequence.graph_at(start - 1):
+            return 0
+        return kernel.start_ns - max(kernel.launch.end_ns, sequence.kernels[start - 1].end_ns)
 
     def _watched_span(self, run: Run) -> tuple[int, int]:
         """From the embedding to the head, since the first or last layers may be the lost ones.

@@ -19,6 +19,7 @@ class Run:
     end_shown_by: str | None
     fault: str | None = None
     idle_ns: int = 0
+    may_go_on: bool = False  # beyond the end of the capture
 
     @property
     def depth(self) -> int:
@@ -45,6 +46,13 @@ class Run:
 
     def text(self) -> str:
         return self.shape.sequence.text[self.edges[0] : self.edges[-1]]
+
+    def closes_the_capture(self) -> bool:
+        return len(self.shape.sequence.text) - self.edges[-1] <= 2 * len(self.shape.kinds[0].text)
+
+    def closing(self) -> set[str]:
+        """The kernels soon after it that no layer has."""
+        return set(self.shape.tail) - self.shape.vocabulary
 
     def neighbours(self) -> tuple[int, int]:
         """The nearest kernels before and after that no layer has, or else the positions just outside the layers."""

@@ -9,7 +9,7 @@ from layertrack.evidence.cadence.boundary import Placer
 from layertrack.evidence.cadence.direction import BACKWARD, Direction
 from layertrack.evidence.cadence.doubts import doubt_miscounted_runs, doubt_short_runs
 from layertrack.evidence.cadence.drafts import hidden_pass_ends
-from layertrack.evidence.cadence.ends import Ends
+from layertrack.evidence.cadence.ends import NO_END, NO_START, Ends
 from layertrack.evidence.cadence.layers import NOT_WHOLE
 from layertrack.evidence.cadence.losses import Losses
 from layertrack.evidence.cadence.run import Run
@@ -56,7 +56,7 @@ class Cadence:
         for stretch in sorted(stretches, key=self._precedence):
             first, last = stretch.positions[0], stretch.positions[-1]
             if covered.find(1, first, last + 1) < 0 and self._surroundings.is_a_stack(stretch):
-                run = self._run(stretch)
+                run = self._run(stretch, whole)
                 (faulty if run.fault else whole).append(run)
                 if not run.fault:
                     covered[run.edges[0] : run.edges[-1]] = b"\1" * (run.edges[-1] - run.edges[0])
@@ -71,21 +71,22 @@ class Cadence:
         """Of the kernels that could mark one pass, trust the one that most others keep step with."""
         return len(stretch.positions) < FEW_LAYERS, -len(self._shapes.of(stretch).companions)
 
-    def _run(self, stretch: Stretch) -> Run:
+    def _run(self, stretch: Stretch, whole: list[Run]) -> Run:
         shape, ends = self._shapes.of(stretch), self._ends
-        placed = self._placer.of(shape)
-        edges = [stretch.positions[0] + edge for edge in placed.edges]
+        placed, edges = self._placer.of(shape), self._placer.edges_of(stretch, shape)
         start, end = ends.start_shown_by(stretch, shape), ends.end_shown_by(stretch, shape)
         run = Run(stretch, shape, edges, placed.uncertain_kernels, start, end)
         if self._direction.looks_backward(stretch, shape):
             run.fault = BACKWARD
         elif not start:
-            run.fault = "its start is not in the capture, so its first layer could be any layer"
+            run.fault = NO_START
         elif not end:
-            run.fault = "the capture ends before anything shows that the pass did"
-        elif placed.fault or ends.is_cut_inside_a_layer(run):
-            run.fault = placed.fault or NOT_WHOLE
-        elif self._surroundings.others_see_a_break(stretch, edges):
+            run.fault = NO_END
+        elif placed.fault:
+            run.fault = placed.fault
+        elif ends.is_cut_inside_a_layer(run) and not any(other.text() == run.text() for other in whole):
+            run.fault = NOT_WHOLE
+        elif self._surroundings.others_see_a_break(stretch):
             run.fault = "most of its landmarks show that one pass ends inside it and another begins"
         elif lost := self._losses.lost_launches(run):
             run.fault = f"the profiler lost the kernels of {lost} of its launches"
@@ -97,6 +98,7 @@ class Cadence:
             run.fault = TWO_BATCHES
         else:
             run.idle_ns = self._losses.unexplained_idle_ns(run)
+            run.may_go_on = ends.may_go_on(run)
         return run
 
 

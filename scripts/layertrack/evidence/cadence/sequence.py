@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from layertrack.evidence.cadence.names import HAND_OVER
+from layertrack.evidence.cadence.names import HAND_OVER, NORM, POINTWISE
 from layertrack.evidence.host import Host, step_phase
 from layertrack.trace.index import Gpu, GpuEvent, RowId, Scope
 
@@ -40,6 +40,7 @@ class Sequence:
             self.codes[name] = chr(len(self.codes))
         self.names = {code: name for name, code in self.codes.items()}
         self.hand_overs = {code for name, code in self.codes.items() if HAND_OVER.search(name)}
+        self.plain = {code for name, code in self.codes.items() if POINTWISE.search(name) or NORM.search(name)}
         self.text = "".join([self.codes[kernel.name] for kernel in self.kernels])
         self.durations_ns = [kernel.end_ns - kernel.start_ns for kernel in self.kernels]
         self.positions: defaultdict[str, list[int]] = defaultdict(list)

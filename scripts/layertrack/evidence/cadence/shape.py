@@ -63,6 +63,11 @@ class Shape:
         return [code for code, count in self.in_step.items() if count == 1]
 
     @cached_property
+    def has_heavy_landmarks(self) -> bool:
+        usual = self.kinds[0]
+        return not usual.heavy_work.isdisjoint([usual.text[0], *self.companions])
+
+    @cached_property
     def repeats_like_layers(self) -> bool:
         """A name that serves twice in each layer, as one GEMM kernel does for two matrices, is two landmarks."""
         return bool(self.in_step) and self.has_like_pieces

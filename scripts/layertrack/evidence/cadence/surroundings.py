@@ -45,7 +45,7 @@ class Surroundings:
             return True
         if (
             len(stretch.positions) > FEW_LAYERS
-            or len(shape.kinds[0].counts) > _FEW_KERNELS
+            or len(shape.kinds[0].text) > _FEW_KERNELS
             or shape.kinds[0].work.total() > _FEW_KERNELS
             or not beside
         ):
@@ -62,9 +62,10 @@ class Surroundings:
         (call, kernels), (next_call, _) = first.most_common(1)[0], second.most_common(1)[0]
         return bool(call and next_call and call is not next_call and call.name == next_call.name and kernels > 3)
 
-    def others_see_a_break(self, stretch: Stretch, edges: list[int]) -> bool:
+    def others_see_a_break(self, stretch: Stretch) -> bool:
         """Between an outer layer and the rest, where the stretch's own kernel has no gap to show it in."""
-        text, companions = self._sequence.text, self._shapes.of(stretch).companions
+        text, shape = self._sequence.text, self._shapes.of(stretch)
+        edges, companions = self._placer.edges_of(stretch, shape), shape.companions
         outermost = ((text.index(code, edges[0]), text.rindex(code, 0, edges[-1])) for code in companions)
         broken = sum(self._stretches.containing(first).positions[-1] < last for first, last in outermost)
         return 2 * broken > len(companions)
@@ -105,15 +106,17 @@ class Surroundings:
             longer = self._shapes.of(other)
             if len(other.positions) > 2 * len(inner) > 2 * MOST_DRAFT_STEPS and len(longer.companions) < 2:
                 continue  # a common kernel, which the sampler uses too, so that it sees no break between passes
-            if self._companions_see_other_breaks(other, longer):
+            if self._companions_see_other_breaks(other, longer) or self.others_see_a_break(other):
                 continue  # it goes further only because it missed a break
+            if shape.has_heavy_landmarks and not longer.has_heavy_landmarks and len(other.positions) > len(inner) + 2:
+                continue  # a norm, which heads and draft steps have too
             is_whole = longer.has_like_pieces and longer.has_whole_ends and not self._placer.of(longer).fault
             if extra == 1 and longer.share_of_work_in_ends < 0.85:
                 continue  # the embedding or the head uses this kernel too
             if is_whole and longer.companions and len(other.positions) > 2 * len(inner):
                 return True
-            ends = longer.lead + longer.tail
-            if is_whole and all(code in ends for code in longer.once_in_every_gap[1:]):
+            ends, stays_inside = longer.lead + longer.tail, (first, end) == (0, len(other.positions))
+            if is_whole and stays_inside and all(code in ends for code in longer.once_in_every_gap[1:]):
                 return True
             votes += is_whole or (extra > 2 and bool(longer.in_step))
         # One GEMM kernel alone may just be in use elsewhere too.
@@ -164,4 +167,7 @@ def _repeats_the_head_of(other: Shape, shape: Shape) -> bool:
 
 
 def _is_inside(layer: Piece, larger: Piece) -> bool:
-    return len(layer.counts) > 4 and (layer.work - larger.work).total() <= 0.1 * layer.work.total()
+    has_its_heavy_work = layer.heavy_work <= larger.counts.keys()
+    return (
+        has_its_heavy_work and len(layer.counts) > 4 and (layer.work - larger.work).total() <= 0.1 * layer.work.total()
+    )
