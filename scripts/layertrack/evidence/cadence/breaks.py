@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from itertools import groupby, pairwise
 from statistics import median
 
@@ -122,19 +123,7 @@ class Breaks:
         or its graph opens, or if it passes from one graph to another where ordinary gaps stay inside one.
         """
         sequence = self._sequence
-        counts = Counter(kinds)
-        common = [kind for kind, _ in counts.most_common(_MOST_KINDS)]
-        step_ends = self._ends_of_step(region)
-        adds_to = {}
-        for kind in counts:
-            within = [other for other in common if self._only_adds(kind, other)]
-            # A gap that comes once may have lost kernels. It is a yardstick only for what a step opens or closes with.
-            if within := [
-                other
-                for other in within
-                if counts[other] > 1 or any(end <= self._kinds[kind] - self._kinds[other] for end in step_ends)
-            ]:
-                adds_to[kind] = within
+        adds_to = self._kinds_added_to(positions, kinds, region)
         if not adds_to:
             return
         outermost = {sequence.text[region.start], sequence.text[region.end - 1]}
@@ -155,12 +144,26 @@ class Breaks:
                 elif not in_one_graph.isdisjoint(adds_to[kind]):
                     yield from (gap for gap in gaps if graphs[gap] != graphs[gap + 1])
 
-    def _ends_of_step(self, region: Region) -> list[Names]:
-        text = self._sequence.text[region.start : region.end]
-        return [frozenset(text[:1]), frozenset(text[-2:])]
+    def _kinds_added_to(self, positions: list[int], kinds: list[int], region: Region) -> dict[int, list[int]]:
+        """For each kind of gap, the ordinary kinds of which it holds all the work and more."""
+        text, counts = self._sequence.text, Counter(kinds)
+        common = [kind for kind, _ in counts.most_common(_MOST_KINDS)]
+        step_ends = frozenset(text[region.start]), frozenset(text[max(region.end - 2, region.start) : region.end])
 
-    def _only_adds(self, kind: int, other: int) -> bool:
-        return self._kinds[other] < self._kinds[kind] and len(self._kinds[kind] - self._kinds[other]) > 2
+        @cache
+        def work_in(kind: int) -> Counter[str]:
+            gaps = Counter(text[positions[at] : positions[at + 1]] for at, own in enumerate(kinds) if own == kind)
+            return Counter(code for code in gaps.most_common(1)[0][0] if code not in self._sequence.plain)
+
+        def only_adds(kind: int, other: int) -> bool:
+            if not self._kinds[other] < self._kinds[kind] or len(added := self._kinds[kind] - self._kinds[other]) < 3:
+                return False
+            # A gap that comes once may have lost kernels. It is a yardstick only for what a step opens or closes with.
+            is_a_yardstick = counts[other] > 1 or any(end <= added for end in step_ends)
+            # Where one name serves every GEMM, experts add names to a dense layer's, but take GEMMs away.
+            return is_a_yardstick and work_in(other) <= work_in(kind)
+
+        return {kind: within for kind in counts if (within := [other for other in common if only_adds(kind, other)])}
 
     def _kind(self, gap: str) -> int:
         kind = self._kind_of_text.get(gap)

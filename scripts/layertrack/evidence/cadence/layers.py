@@ -11,13 +11,14 @@ from layertrack.evidence.cadence.shape import Shape
 NOT_WHOLE = "its first or last layer is not whole"
 SHALLOW = 8  # layers; neither the dense layers of a stack nor the cycle of a hybrid one are more
 _MOST_KINDS = 16
+_PREPARATION = 12  # kernels between a sampler and the next embedding
 
 
 def fault_of_layers(shape: Shape, edges: list[int]) -> str | None:
     layers = [shape.sequence.text[start:end] for start, end in pairwise(edges)]
     if not shape.has_whole_ends or not _outer_layers_are_layers(shape, layers):
         return NOT_WHOLE
-    if _holds_its_own_opening(shape):
+    if _holds_its_own_opening(shape) or _holds_a_head_and_an_embedding(shape, edges[0]):
         return "the work that opens it comes again between its layers, as in a draft model's steps"
     inner = Counter(layers[1:-1])
     common = sorted((layer for layer in inner if 2 * inner[layer] >= max(inner.values())), key=len)[:_MOST_KINDS]
@@ -99,6 +100,17 @@ def _holds_its_own_opening(shape: Shape) -> bool:
     opening = {code for code in list(outward)[:3] if not shape.kinds[0].is_plain(code)}
     additions = (names - other for names in kinds for other in kinds if names > other)
     return any(len(added) > 3 and added & opening for added in additions)
+
+
+def _holds_a_head_and_an_embedding(shape: Shape, start: int) -> bool:
+    """Three kernels in a row from after the layers, and soon one from just before them, lie in a few of its gaps."""
+    gaps_with = Counter(code for piece in shape.pieces for code in piece.counts)
+    usual = {code for code, gaps in gaps_with.items() if 3 * gaps > 2 * len(shape.pieces)}
+    opening = set(shape.sequence.text[max(start - 3, 0) : start]).intersection(gaps_with) - usual - shape.sequence.plain
+    rows = (shape.tail[at : at + 3] for at in range(len(shape.tail)) if opening)
+    closings = [row for row in rows if len(set(row) - usual - opening) == 3]
+    following = (kind.text.partition(closing)[2][:_PREPARATION] for closing in closings for kind in shape.kinds)
+    return not all(map(opening.isdisjoint, following))
 
 
 def _telling_part(shape: Shape, layer: str, durations_ns: list[int]) -> str:
