@@ -74,6 +74,19 @@ def test_only_the_true_depth_fits_and_each_guide_starts_at_its_norm(tmp_path, la
         assert guide_starts(tmp_path, names, wrong) is None, wrong
 
 
+@pytest.mark.parametrize("stack", ["uniform", "one dense layer first", "dense and MoE in turn", "hybrid, three to one"])
+def test_unfused_norms_and_one_gemm_name_do_not_make_halves_into_layers(tmp_path, stack):
+    norm = " ".join(f"elementwise_kernel<{op}>" for op in ("cast", "pow", "mean", "add", "rsqrt", "mul"))
+    spelling = {"norm": norm} | dict.fromkeys(("qkv", "out", "up", "down", "in", "router"), "gemm")
+    layers = STACKS[stack]
+    for passes in (1, 3):
+        names = " ".join(
+            spelling.get(name, name) for name in (f"prepare embed {''.join(layers)}{HEAD}" * passes).split()
+        )
+        for wrong in {*range(3, 2 * len(layers) + 2)} - {len(layers)}:
+            assert guide_starts(tmp_path, names, wrong) is None, (passes, wrong)
+
+
 @pytest.mark.parametrize(
     "names",
     [
