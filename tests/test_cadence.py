@@ -226,6 +226,7 @@ def test_random_cases_have_no_wrong_label_and_whole_passes_are_labelled(first_se
         pytest.param(17771, id="a layer lost inside a graph"),
         pytest.param(18099, id="a stage's graph lost its first layers"),
         pytest.param(19291, id="a later stage with kernel paths"),
+        pytest.param(501765, id="a draft step with kernel paths lost its last layer"),
         pytest.param(18783, id="dense layers of a cut pass, with one name for every GEMM"),
         pytest.param(13213, id="a clipped stub of a scope before the layers"),
         pytest.param(16512, id="recomputation of a pass that was left out"),

@@ -12,6 +12,7 @@ from layertrack.evidence.scopes.run import END_NOT_SHOWN, START_NOT_SHOWN
 from layertrack.trace.index import Gpu, GpuEvent, RowId
 
 Run = dict[int, list[GpuEvent]]
+_HEAD_KERNELS = 4  # fewer without a layer's path may be another stream's
 
 
 def passes_from_paths(gpu: Gpu, host: Host, taken: Collection[GpuEvent], depths: Collection[int]) -> Findings:
@@ -42,6 +43,11 @@ def _is_short(run: Run, number: int, runs: list[Run]) -> bool:
     return len(run[number]) < min(map(len, same or [work for other, work in run.items() if other != number]))
 
 
+def _opens_again(event: GpuEvent, run: Run, number: int) -> bool:
+    """A pass that lost its later layers ends on the number with which the next one starts."""
+    return number in run and (run[number][0].module_path, run[number][0].name) == (event.module_path, event.name)
+
+
 def _runs(gpu: Gpu, host: Host, taken: Collection[GpuEvent]) -> dict[str, list[Run]]:
     runs: defaultdict[str, list[Run]] = defaultdict(list)
     reached: defaultdict[str, dict[RowId, int]] = defaultdict(dict)  # the latest layer on each stream
@@ -58,8 +64,9 @@ def _runs(gpu: Gpu, host: Host, taken: Collection[GpuEvent]) -> dict[str, list[R
         # A side stream may run a layer behind, but no stream goes back within a pass.
         goes_back = number < reached[stack].get(event.stream, 0) or number < highest.get(stack, 0) - 1
         goes_back |= number < highest.get(stack, 0) and on_any_stream > 1
+        goes_back |= on_any_stream >= _HEAD_KERNELS and stack in runs and _opens_again(event, runs[stack][-1], number)
         on_any_stream = 0
-        if stack not in runs or goes_back or (unnumbered >= 4 and number <= highest[stack]):
+        if stack not in runs or goes_back or (unnumbered >= _HEAD_KERNELS and number <= highest[stack]):
             runs[stack].append({})
             reached[stack], highest[stack] = {}, number
         runs[stack][-1].setdefault(number, []).append(event)
