@@ -32,14 +32,14 @@ def verdict_of(trace, source, *flags):
 
 
 def wrong_depths_that_fit(trace, source, done, true_depth, *flags):
-    """Runs are found before a depth is looked at, so only the candidates that `done` lists could fit."""
+    """Runs are found before a depth is looked at, so the depths worth trying are the candidates `done` lists."""
     depths = {candidate["depth"] for candidate in done.summary.get("candidate_depths", ())} - {true_depth}
     verdicts = (verdict_of(trace, source, "--num-layers", depth, *flags)[1] for depth in depths)
     return [verdict for verdict in verdicts if verdict.guides]
 
 
 def try_case(seed):
-    """What can be said of the case. It is run as drawn, with the true depth, and with each depth that could fit."""
+    """What can be said of the case. It is run as drawn, with the true depth, and with each candidate depth."""
     case = random_case(seed)
     trace, depth = case.trace, case.model.depth
     stage = ("--first-layer", case.model.first_layer) if case.model.first_layer else ()
