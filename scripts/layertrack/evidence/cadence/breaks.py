@@ -91,6 +91,8 @@ class Breaks:
 
     def _without_richer_layers(self, kinds: list[int], inserted: dict[int, Names], region: Region) -> dict[int, Names]:
         """Every few layers, one may add work of its own. Unlike a break, it lacks the region's opening and closing."""
+        if not inserted:
+            return inserted
         text = self._sequence.text[region.start : region.end]
         outermost, outer = {text[0], text[-1]}, {*text[:_OUTER_KERNELS], *text[-_OUTER_KERNELS:]}
         is_confirmed = any(outermost <= names for names in inserted.values())

@@ -62,11 +62,11 @@ def _is_short_of(run: Run, other: Run) -> bool:
 
 def _may_be_cut(last: Run, runs: list[Run]) -> bool:
     """Earlier passes of the same kernels, even damaged ones, show what is a head and what is more of the layers."""
-    own, closing = last.shape.vocabulary, last.closing()
+    closing = last.closing()
     forward = (
         run for run in runs if run is not last and run.fault != BACKWARD and (run.fault or last.depth <= SHALLOW)
     )
-    earlier = [run for run in forward if 2 * len(own & run.shape.vocabulary) > len(own)]
+    earlier = [run for run in forward if last.has_most_kernels_in(run)]
     if any(closing & run.closing() for run in earlier):
         return False
     return last.may_go_on or any(run.closing() and closing <= run.shape.vocabulary for run in earlier)

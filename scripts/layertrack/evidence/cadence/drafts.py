@@ -28,8 +28,7 @@ def _deepest_of_each_model(runs: list[Run]) -> list[Run]:
     """What follows a shallower run of the same kernels may be a layer of another kind, and no head."""
     deepest: list[Run] = []
     for run in sorted(runs, key=lambda run: -run.depth):
-        own = run.shape.vocabulary
-        if not run.fault and not any(2 * len(own & other.shape.vocabulary) > len(own) for other in deepest):
+        if not run.fault and not any(map(run.has_most_kernels_in, deepest)):
             deepest.append(run)
     return deepest
 

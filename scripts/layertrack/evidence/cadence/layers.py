@@ -6,6 +6,7 @@ from collections import Counter
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
+from layertrack.evidence.cadence.likeness import HEAVY, light_kernel_ns
 from layertrack.evidence.cadence.shape import Shape
 
 NOT_WHOLE = "its first or last layer is not whole"
@@ -97,7 +98,7 @@ def _holds_its_own_opening(shape: Shape) -> bool:
     """The work just before the layers, normally the embedding, lies in gaps that only add to an ordinary one."""
     kinds = [kind.counts.keys() for kind in shape.kinds[:_MOST_KINDS]]
     outward = dict.fromkeys(code for code in reversed(shape.lead) if any(code not in names for names in kinds))
-    opening = {code for code in list(outward)[:3] if not shape.kinds[0].is_plain(code)}
+    opening = set(list(outward)[:3]) - shape.sequence.plain
     additions = (names - other for names in kinds for other in kinds if names > other)
     return any(len(added) > 3 and added & opening for added in additions)
 
@@ -115,11 +116,11 @@ def _holds_a_head_and_an_embedding(shape: Shape, start: int) -> bool:
 
 def _telling_part(shape: Shape, layer: str, durations_ns: list[int]) -> str:
     """Enough of a layer, from one end, that neither a norm nor its other half has the same kernels."""
-    light_ns = sorted(durations_ns)[len(durations_ns) // 4] if layer else 0
+    light_ns = light_kernel_ns(durations_ns)
     work = heavy = 0
     for length, (code, duration_ns) in enumerate(zip(layer, durations_ns, strict=True), 1):
-        if not shape.kinds[0].is_plain(code):
-            work, heavy = work + 1, heavy + (duration_ns >= 2.5 * light_ns)
+        if code not in shape.sequence.plain:
+            work, heavy = work + 1, heavy + (duration_ns >= HEAVY * light_ns)
         is_telling = work >= 3 and (heavy >= 2 or 2 * length >= len(layer))
         if is_telling and len(set(layer[:length])) >= 3 and layer.count(layer[:length]) == 1:
             return layer[:length]

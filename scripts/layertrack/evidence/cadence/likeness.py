@@ -14,7 +14,7 @@ from layertrack.evidence.cadence.sequence import Sequence
 from layertrack.evidence.model import is_communication
 
 _SAMPLES = 8
-_HEAVY = 2.5  # times as long as a light kernel
+HEAVY = 2.5  # times as long as a light kernel
 # Three in four linear layers give a share of a half; attention, cross-attention and MLP give a third.
 _SHARE_OF_NEIGHBOURS = 0.4
 
@@ -65,8 +65,8 @@ class Piece:
     @cached_property
     def heavy_work(self) -> set[str]:
         """Durations set a norm's kernels apart from the work even where names do not."""
-        light_ns = sorted(timing.median_ns for timing in self.in_order)[len(self.text) // 4]
-        return {code for code in self.work if any(t.median_ns >= _HEAVY * light_ns > 0 for t in self.timings[code])}
+        light_ns = light_kernel_ns([timing.median_ns for timing in self.in_order])
+        return {code for code in self.work if any(t.median_ns >= HEAVY * light_ns > 0 for t in self.timings[code])}
 
     def time_ns(self, code: str) -> int:
         return self._times_ns.get(code, 0)
@@ -150,9 +150,17 @@ def _differ_in_one_place(lighter: Piece, heavier: Piece) -> bool:
     opening = _common_start(lighter.text, heavier.text)
     closing = _common_start(lighter.text[opening:][::-1], heavier.text[opening:][::-1])
     pairs = [(lighter.in_order[at], heavier.in_order[at]) for at in range(-closing, opening)]
-    shared_ns = sorted(own.median_ns for own, theirs in pairs if own.median_ns and own.agrees_with(theirs))
-    heavy_ns = [time_ns for time_ns in shared_ns if time_ns >= 3 * shared_ns[len(shared_ns) // 4]]
-    return len(heavy_ns) >= 3 and sum(shared_ns) >= 0.4 * lighter.total_ns
+    shared_ns = [own.median_ns for own, theirs in pairs if own.median_ns and own.agrees_with(theirs)]
+    return _matrix_products(shared_ns) >= 3 and sum(shared_ns) >= 0.4 * lighter.total_ns
+
+
+def light_kernel_ns(durations_ns: list[int]) -> int:
+    return sorted(durations_ns)[len(durations_ns) // 4] if durations_ns else 0
+
+
+def _matrix_products(durations_ns: list[int]) -> int:
+    light_ns = light_kernel_ns(durations_ns)
+    return sum(time_ns >= 3 * light_ns > 0 for time_ns in durations_ns)
 
 
 def _common_start(first: str, second: str) -> int:
@@ -175,7 +183,7 @@ def _near_identical(lighter: Piece, heavier: Piece) -> bool:
         if not has_heavy_work or sum(shared_ns) < 0.7 * (piece.total_ns - max(own_ns, default=0)):
             return False
     # A layer has more than two matrix products. A half has two, which one kernel may run at the same speed.
-    return sum(time_ns >= 3 * shared_ns[len(shared_ns) // 4] > 0 for time_ns in shared_ns) not in (1, 2)
+    return _matrix_products(shared_ns) not in (1, 2)
 
 
 def _share_a_sub_block(lighter: Piece, heavier: Piece) -> bool:

@@ -41,6 +41,9 @@ class Run:
         shared = len(vocabularies[0] & vocabularies[1])
         return 2 * len(own & theirs) > min(len(own), len(theirs)) and 2 * shared > max(map(len, vocabularies))
 
+    def has_most_kernels_in(self, other: Run) -> bool:
+        return 2 * len(self.shape.vocabulary & other.shape.vocabulary) > len(self.shape.vocabulary)
+
     def layer_time_ns(self) -> float:
         return sum(self.shape.sequence.durations_ns[self.edges[0] : self.edges[-1]]) / self.depth
 

@@ -43,12 +43,7 @@ class Surroundings:
         beside = [(stretch.start, first)] * stretch.follows_a_break + [(last, stretch.end)] * stretch.precedes_a_break
         if len(stretch.positions) <= FEW_LAYERS and len(shape.vocabulary) < 4:
             return True
-        if (
-            len(stretch.positions) > FEW_LAYERS
-            or len(shape.kinds[0].text) > _FEW_KERNELS
-            or shape.kinds[0].work.total() > _FEW_KERNELS
-            or not beside
-        ):
+        if len(stretch.positions) > FEW_LAYERS or len(shape.kinds[0].text) > _FEW_KERNELS or not beside:
             return False
         return sum(durations_ns[first:last]) < 0.6 * min(sum(durations_ns[start:end]) for start, end in beside)
 

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 
 from layertrack.evidence.host import Host, HostThread, Spans, outermost
 from layertrack.evidence.model import Findings, Layer, Pass
@@ -88,11 +89,13 @@ def _recomputed(
     def name_of(scope_name: str) -> str:
         return identity(*found) if (found := layer_number(scope_name)) else scope_name
 
-    forward_calls_ns: defaultdict[str, list[int]] = defaultdict(list)
-    for call in sorted(
-        (s for host in {run.host for run in runs} for s in host.forward_scopes), key=lambda s: s.start_ns
-    ):
-        forward_calls_ns[name_of(call.name)].append(call.start_ns)
+    @cache
+    def forward_calls_ns() -> defaultdict[str, list[int]]:
+        calls = (call for host in {run.host for run in runs} for call in host.forward_scopes)
+        starts_ns = defaultdict(list)
+        for call in sorted(calls, key=lambda call: call.start_ns):
+            starts_ns[name_of(call.name)].append(call.start_ns)
+        return starts_ns
 
     again = (s for s in thread.thread.scopes if name_of(s.name) in places and thread.backward.at(s.start_ns))
     for scope in outermost(again):
@@ -107,7 +110,7 @@ def _recomputed(
         else:
             latest = [place for place in candidates if place[0].start_ns < scope.start_ns][-1:]
             # A later forward pass may have been left out, and then this is its recomputation.
-            calls_ns = forward_calls_ns[name_of(scope.name)]
+            calls_ns = forward_calls_ns()[name_of(scope.name)]
             called_ns = calls_ns[max(bisect_right(calls_ns, scope.start_ns) - 1, 0)] if calls_ns else 0
             match = [(run, at) for run, at in latest if called_ns <= run.blocks[at].end_ns]
         yield from ((scope.start_ns, scope.end_ns, place) for place in match)
