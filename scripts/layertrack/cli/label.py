@@ -19,7 +19,8 @@ from layertrack.cli.job import (
 from layertrack.errors import LayerTrackError, NotAWorkerTrace, Refusal
 from layertrack.evidence.anchor import Claim
 from layertrack.evidence.depth import stated_depths
-from layertrack.evidence.select import Decision, Request, decide
+from layertrack.evidence.request import Decision, Request
+from layertrack.evidence.select import decide
 from layertrack.report.contents import contents, contents_lines
 from layertrack.report.document import Report, build_report
 from layertrack.report.ranks import rank_lines, slowest_ranks

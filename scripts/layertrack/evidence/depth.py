@@ -26,11 +26,20 @@ _INSTEAD = "Pass the model's config.json or its folder, or --num-layers in its p
 
 
 @dataclass(frozen=True)
+class LayerKind:
+    name: str  # "full attention", "linear attention, MoE"
+    family: str  # layers of two families cannot run the same kernels; layers of one family may still differ
+
+
+@dataclass(frozen=True)
 class Depth:
     layers: int
     source: str  # as a phrase: "--num-layers", "config.json (text_config.num_hidden_layers)"
     stack: str = "layers"
     from_config: bool = False
+    is_tower: bool = False  # a vision or audio stack beside the model's main one
+    kinds: tuple[LayerKind, ...] = ()  # one for each layer, where the config states them
+    one_block_a_layer: bool = False  # each layer is attention, Mamba or an MLP alone, as in Nemotron-H
 
 
 def stated_depths(num_layers: int | None, config: Path | None) -> list[Depth]:

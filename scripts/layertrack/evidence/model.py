@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
-from layertrack.trace.index import GpuEvent, Row, RowId
+from layertrack.trace.index import GpuEvent, Launch, Row, RowId
 
 EXACT_METHODS = ("scopes", "reference")
 UNKNOWN_PHASE = "unknown"
@@ -21,12 +22,21 @@ _EMBEDDING = re.compile(r"(?i)^(?!.*(?:rotary|rope(?!r))).*(?:embed|index_?selec
 _NAME_NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::")
 
 
+class AnchorMatch(NamedTuple):
+    number: int  # among all the regex's matches, from 0
+    kernel: GpuEvent
+
+
 @dataclass(slots=True, eq=False)
 class Layer:
     layer_id: int
     start_ns: int
     end_ns: int
     work: list[GpuEvent]
+    doubt: str | None = None  # why its kernels may be missing or another layer's; its number is sure
+    kind_name: str | None = None  # what the config calls it: "full attention, MoE"
+    anchor: AnchorMatch | None = None
+    reference_launches: dict[GpuEvent, Launch] | None = None  # each aligned kernel's launch in the reference
 
     @classmethod
     def around(cls, layer_id: int, work: list[GpuEvent]) -> Layer:

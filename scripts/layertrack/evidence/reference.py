@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 
 from layertrack.errors import Refusal
@@ -31,6 +31,7 @@ class Template:
     layers: tuple[tuple[str, ...], ...]
     recorded_first_layer: int | None
     source: str
+    launches: tuple[Launch, ...] = field(compare=False)  # one for each name
 
     def size(self) -> int:
         return sum(map(len, self.layers))
@@ -40,6 +41,7 @@ class Template:
 class Fit:
     edges: list[int]  # each layer's first position in the window, then the end
     different: int
+    pairs: list[tuple[int, int]]  # positions in the template and in the window
 
 
 def templates_of(runs: list[ScopedRun], reference: Host) -> list[Template]:
@@ -51,7 +53,8 @@ def templates_of(runs: list[ScopedRun], reference: Host) -> list[Template]:
             tuple(name for call in calls for name in _kernel_names(call)) for calls in run.launches_by_block()
         )
         if all(layers):
-            templates.append(Template(run.stack, layers, run.recorded_first_layer, source))
+            launches = tuple(call for calls in run.launches_by_block() for call in calls for _ in _kernel_names(call))
+            templates.append(Template(run.stack, layers, run.recorded_first_layer, source, launches))
     if not templates:
         lack = "its launches name no kernels" if whole else "it has no whole pass with layer scopes"
         raise Refusal(
@@ -91,12 +94,16 @@ def reference_passes(cadence: Cadence, templates: list[Template]) -> list[Pass]:
                     f"the {len(template.layers)} {template.stack} scopes of {template.source}, aligned to {shown_by}; "
                     f"{fit.different} of {template.size()} kernels differ"
                 )
+                layers = layers_between(sequence, edges)
+                launches = {sequence.kernels[start + at]: template.launches[own] for own, at in fit.pairs}
+                for layer in layers:
+                    layer.reference_launches = launches
                 passes.append(
                     Pass(
                         sequence.gpu.pid,
                         template.stack,
                         "reference",
-                        layers_between(sequence, edges),
+                        layers,
                         len(template.layers),
                         evidence,
                         sequence.host.phase_of(sequence.kernels[edges[0]].launch),
@@ -158,7 +165,7 @@ def _fit(layers: list[str], window: str) -> Fit | None:
     spare = Counter(code for at, code in enumerate(window) if at not in used)
     if any(len(spare & Counter(layer)) >= 0.8 * len(set(layer)) for layer in set(layers)):
         return None  # the window holds more layers than the reference
-    return Fit(edges, max(len(expected), edges[-1] - edges[0]) - len(pairs))
+    return Fit(edges, max(len(expected), edges[-1] - edges[0]) - len(pairs), pairs)
 
 
 def _ends_drawn_in(pairs: list[tuple[int, int]], window: str) -> list[tuple[int, int]]:

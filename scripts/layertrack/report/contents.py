@@ -9,7 +9,7 @@ from itertools import islice
 from layertrack.evidence.cross_check import suggest_anchors
 from layertrack.evidence.host import step_phase
 from layertrack.evidence.model import UNKNOWN_PHASE
-from layertrack.evidence.select import Decision
+from layertrack.evidence.request import Decision
 from layertrack.report.document import Report
 from layertrack.trace.index import MODULE_PREFIX, Gpu, TraceIndex
 

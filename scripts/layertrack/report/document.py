@@ -152,6 +152,7 @@ def _layer(row: Measured, index: TraceIndex) -> Report:
         **_identity(guide.source),
         "layer_id": guide.layer.layer_id,
         "kind": row.kind,
+        "doubt": guide.layer.doubt,
         **_times(guide.start_ns, guide.end_ns, index),
         "wall_us": row.wall_ns / 1000,
         "kernel_us": row.total_kernel_ns / 1000,

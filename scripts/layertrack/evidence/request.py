@@ -1,0 +1,35 @@
+"""What the user asks for, and what the evidence decides."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from layertrack.evidence.anchor import Claim
+from layertrack.evidence.depth import Depth
+from layertrack.evidence.model import Findings
+from layertrack.evidence.refusals import Candidate
+from layertrack.evidence.stages import Numbering
+from layertrack.trace.index import Gpu, TraceIndex
+
+
+@dataclass
+class Request:
+    gpus: list[Gpu]
+    depths: list[Depth] = field(default_factory=list)
+    first_layer: int | None = None
+    layer_scope: re.Pattern[str] | None = None
+    reference: TraceIndex | None = None
+    claim: Claim | None = None
+    configured: Depth | None = None  # the config's own depth, which --num-layers does not replace
+    beside_later_stage: bool = False
+
+    @property
+    def numbering(self) -> Numbering:
+        return Numbering(self.first_layer, self.configured, self.beside_later_stage)
+
+
+@dataclass
+class Decision(Findings):
+    refusal: str | None = None
+    candidates: list[Candidate] = field(default_factory=list)  # repeating runs that no known depth fits
