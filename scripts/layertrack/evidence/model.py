@@ -80,6 +80,7 @@ class LeftOut:
     stack: str
     start_ns: int
     reason: str
+    advice: str = ""  # the next step, as a sentence
 
 
 @dataclass
@@ -93,8 +94,8 @@ class Findings:
         self.left_out += other.left_out
         self.notes += other.notes
 
-    def leave_out(self, rejected: Pass, reason: str) -> None:
-        self.left_out.append(LeftOut(rejected.pid, rejected.stack, rejected.start_ns, reason))
+    def leave_out(self, rejected: Pass, reason: str, advice: str = "") -> None:
+        self.left_out.append(LeftOut(rejected.pid, rejected.stack, rejected.start_ns, reason, advice))
 
 
 def work_of(passes: Iterable[Pass]) -> set[GpuEvent]:

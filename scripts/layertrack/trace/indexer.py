@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from layertrack.errors import DamagedTrace, LayerTrackError
-from layertrack.trace.assemble import assemble_gpus, join_launches
+from layertrack.trace.annotations import AnnotationReader
+from layertrack.trace.assemble import assemble_gpus
 from layertrack.trace.index import (
     MODULE_PREFIX,
     AutogradOp,
@@ -25,6 +26,7 @@ from layertrack.trace.index import (
     Thread,
     TraceIndex,
 )
+from layertrack.trace.launches import join_launches
 from layertrack.trace.scanner import Scanner
 from layertrack.trace.skip import Skipper
 from layertrack.trace.source import ShareDone, WrongChecksum, hashed, is_gzipped, plain_chunks
@@ -53,8 +55,6 @@ _PROFILER_SWITCH = re.compile(r"profiler\.py\(\d+\): (_start|stop)_trace$")
 _PROFILER_SUFFIX = "_trace"
 # model.layers.3, recorded as a plain operator by _RecordFunctionFast and by older releases
 _NUMBERED_OP = re.compile(r"(?i)(?:layers?|blocks?|\bh)[._ ]\d")
-# layers.0.attention.wq
-_MODULE_PATH = re.compile(r"(?:[\w\[\]']+\.)*[A-Za-z_]\w*\.\d+(?:\.\w+)*")
 # By category, the names that no handler wants; as regexes around the name, which stands at {}.
 _UNWANTED_NAMES = {
     PYTHON_FRAME: f"(?!{re.escape(MODULE_PREFIX)}){{}}(?<!{_PROFILER_SUFFIX})",
@@ -121,7 +121,7 @@ class _Builder:
         self.devices: dict[RowId, RowId] = {}
         self.link_ends: dict[tuple[RowId, object, str], tuple[Row, int]] = {}
         self.names: dict[str, str] = {}
-        self.arg_keys_without_paths: set[str] = set()
+        self.annotations = AnnotationReader()
         self.is_numbered: dict[str, bool] = {}
         self.earliest_host_ns: list[int] = []
 
@@ -159,6 +159,8 @@ class _Builder:
         for (pid, flow_id, phase), forward in self.link_ends.items():
             if phase == "s" and (backward := self.link_ends.get((pid, flow_id, "f"))):
                 index.backward_links.append((*forward, *backward))
+        if PROVENANCE in self.annotations.plain_keys:
+            index.categories.add(PROVENANCE)
         index.gpus = assemble_gpus(self.slices, self.flows, self.devices, index)
         join_launches(index)
         starts = self.earliest_host_ns + [gpu.work[0].start_ns for gpu in index.gpus if gpu.work]
@@ -249,22 +251,11 @@ class _Builder:
             start_error_ns,
             end_error_ns,
         )
-        if not self.arg_keys_without_paths.issuperset(args):
-            record.module_path = self._module_path(args)
+        if not self.annotations.plain_keys.issuperset(args):
+            self.annotations.read(record, args)
         if pid not in self.devices and isinstance(args.get("device"), int | str):
             self.devices[pid] = args["device"]
         self.slices[pid].append(record)
-
-    def _module_path(self, args: Event) -> str | None:
-        for key in sorted(args.keys() - self.arg_keys_without_paths):
-            value = args[key]
-            if key == PROVENANCE:
-                self.index.categories.add(PROVENANCE)
-            if not re.search("(?i)module|fqn|layer|annotation|scope|^name$", key):
-                self.arg_keys_without_paths.add(key)
-            elif isinstance(value, str) and len(value) < 500 and _MODULE_PATH.fullmatch(value):
-                return self._name(value)
-        return None
 
     def _other(self, event: Event, start: int, end: int) -> None:
         phase = event["ph"]
