@@ -1,10 +1,11 @@
-"""Time the whole job beside a json.load + json.dump round trip. This is not part of the test run.
+"""Time the default job beside a json.load + json.dump round trip. This is not part of the test run.
 
     python3 tests/benchmark.py TRACE.json.gz [--copies 1 10] [--runs 5] [-- FLAGS FOR THE SCRIPT]
     python3 tests/benchmark.py --gpu-only 100000 1000000 [--streams 144]
 
-The job is add_layer_track.py with labels, lanes and self-check, from .json.gz to .json, in a process of its own.
-Peak memory is measured where the operating system reports it.
+The job is add_layer_track.py with labels, lanes and self-check, from .json.gz to .json.gz, in a process of its own
+and with its bytecode cached. The round trip reads the same file and writes plain JSON. The two take turns.
+CPU time and peak memory are measured where the operating system reports them.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 SCRIPT = Path(__file__).resolve().parents[1] / "scripts" / "add_layer_track.py"
 ROUND_TRIP = "import gzip, json, sys; json.dump(json.load(gzip.open(sys.argv[1], 'rt')), open(sys.argv[2], 'w'))"
@@ -61,43 +63,64 @@ def write_gpu_only(target, kernels, streams):
         file.write("]}")
 
 
+class Cost(NamedTuple):
+    wall_s: float
+    cpu_s: float = float("nan")
+    peak_mib: float = float("nan")
+
+
 def measure(command, folder):
-    """Seconds, and peak MiB."""
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
     started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL)
-    peak_mib = float("nan")
+    process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL, env=environment)
+    used = ()
     if hasattr(os, "wait4"):
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
-        peak_mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        used = usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     if process.wait():
         sys.exit(f"failed: {command}")
-    seconds = time.perf_counter() - started
+    cost = Cost(time.perf_counter() - started, *used)
     for path in folder.glob("out.json*"):
         path.unlink()
-    return seconds, peak_mib
+    return cost
 
 
-def figures(runs):
+def job(trace, flags, folder):
+    output = folder / "out.json.gz"
+    return measure([SCRIPT, "--trace", trace, "--output", output, "--max-gpu-lanes", 10, *flags], folder)
+
+
+def round_trip(trace, folder):
+    return measure(["-c", ROUND_TRIP, trace, folder / "out.json"], folder)
+
+
+def figures(costs):
     """Other load only ever adds time, so the best run comes first."""
-    seconds, peaks_mib = zip(*runs, strict=True)
-    return f"{min(seconds):.2f} s (median {median(seconds):.2f}), {max(peaks_mib):,.0f} MiB"
+    walls_s, cpus_s, peaks_mib = zip(*costs, strict=True)
+    return f"{min(walls_s):.2f} s (median {median(walls_s):.2f}), CPU {min(cpus_s):.2f} s, {max(peaks_mib):,.0f} MiB"
 
 
-def compare(label, trace, flags, runs, folder):
+def compare(label, trace, flags, options, folder):
     with gzip.open(trace) as file:
         size = sum(map(len, iter(lambda: file.read(1 << 20), b"")))
-    output = folder / "out.json"
     jobs, trips = [], []
-    for _ in range(runs):
-        jobs.append(measure([SCRIPT, "--trace", trace, "--output", output, "--max-gpu-lanes", 10, *flags], folder))
-        if size <= LARGEST_ROUND_TRIP_BYTES:
-            trips.append(measure(["-c", ROUND_TRIP, trace, output], folder))
+    for _ in range(options.runs):
+        jobs.append(job(trace, flags, folder))
+        if size <= LARGEST_ROUND_TRIP_BYTES and not options.job_only:
+            trips.append(round_trip(trace, folder))
     line = f"{label}: {size / 1e6:,.0f} MB; job {figures(jobs)}"
     if trips:
-        best, middle = (pick(s for s, _ in trips) / pick(s for s, _ in jobs) for pick in (min, median))
+        best, middle = (pick(c.wall_s for c in trips) / pick(c.wall_s for c in jobs) for pick in (min, median))
         line += f"; round trip {figures(trips)}; {best:.1f} times as fast (by medians {middle:.1f})"
     print(line, flush=True)
+
+
+def cache_bytecode(folder):
+    small = folder / "small.json.gz"
+    write_gpu_only(small, 2000, 1)
+    job(small, ["--num-layers", DEPTH], folder)
+    round_trip(small, folder)
 
 
 def in_own_process(function, *arguments):
@@ -117,19 +140,21 @@ def main():
     parser.add_argument("--gpu-only", nargs="+", type=int, default=[], metavar="KERNELS")
     parser.add_argument("--streams", type=int, default=1)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--job-only", action="store_true", help="leave out the round trip")
     options = parser.parse_args(own.split("\0") if own else ["--help"])
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        cache_bytecode(folder)
         made = folder / "made.json.gz"
         for copies in options.copies if options.trace else []:
             if copies > 1:
                 in_own_process(write_copies, options.trace, made, copies)
             trace = made if copies > 1 else options.trace
-            compare(f"{options.trace.name} x{copies}", trace, flags.split("\0") if flags else [], options.runs, folder)
+            compare(f"{options.trace.name} x{copies}", trace, flags.split("\0") if flags else [], options, folder)
         for kernels in options.gpu_only:
             in_own_process(write_gpu_only, made, kernels, options.streams)
             label = f"{kernels:,} kernels on {options.streams} stream(s)"
-            compare(label, made, ["--num-layers", DEPTH], options.runs, folder)
+            compare(label, made, ["--num-layers", DEPTH], options, folder)
 
 
 if __name__ == "__main__":
