@@ -7,6 +7,7 @@ from decimal import Decimal
 import pytest
 
 from layertrack.trace import scanner, source
+from layertrack.trace.indexer import read_index
 from layertrack.trace.mend import Unmendable, mend_value
 from layertrack.trace.skip import Skipper
 from support.faults import FAULTS, IN_NAMES, IN_VALUES, document, frame, kernel
@@ -141,6 +142,11 @@ def test_inside_a_run_of_frames_that_is_passed_over(kind, key):
 def test_a_run_of_frames_hides_no_corruption(tmp_path, number):
     frames = [frame(n, note=number if n == 200 else b"1") for n in range(300)]
     assert "corrupt at byte" in error_from(COMPACT, saved(tmp_path, document(kernel(), *frames)))
+
+
+def test_events_that_are_passed_over_are_counted(tmp_path):
+    source = saved(tmp_path, document(*map(frame, range(900)), b"null", *map(kernel, range(900))))
+    assert read_index(source).event_count == 1801
 
 
 def test_scopes_inside_a_run_of_frames_still_label(tmp_path):

@@ -104,6 +104,7 @@ class TraceIndex:
     file_sha256: str = ""
     plain_sha256: str = ""
     origin_ns: int = 0
+    event_count: int = 0  # every entry of traceEvents
     gpus: list[Gpu] = field(default_factory=list)
     threads: dict[Row, Thread] = field(default_factory=dict)
     # Where each `fwdbwd` flow starts and ends: (forward thread, time, backward thread, time).

@@ -72,7 +72,8 @@ def read_index(
     spool = Spool()
     if will_rewrite and is_gzipped(path):
         plain = spool.filled_from(plain)
-    scanner = Scanner(plain, Skipper(_UNWANTED_NAMES))
+    skipper = Skipper(_UNWANTED_NAMES)
+    scanner = Scanner(plain, skipper)
     builder = _Builder(TraceIndex(path, scanner.layout, spool))
     try:
         builder.read(scanner)
@@ -87,6 +88,7 @@ def read_index(
             ) from None
         scanner.layout.damage = str(damage)
     index = builder.finish()
+    index.event_count += skipper.skipped
     index.file_sha256 = _file_sha256(path) if scanner.layout.damage else file_digest.hexdigest()
     index.plain_sha256 = plain_digest.hexdigest()
     return index
@@ -139,6 +141,7 @@ class _Builder:
         }
         handler_for, other, rows = handlers.get, self._other, self.index.rows
         for event, start, end in scanner.events():
+            self.index.event_count += 1
             try:
                 handler_for(event.get("cat"), other)(event, start, end)
                 rows.add((event["pid"], event["tid"]))

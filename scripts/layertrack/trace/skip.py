@@ -24,6 +24,7 @@ class Skipper:
         self._names = {category: f'"{form.format(_PLAIN_TEXT)}"' for category, form in unwanted_names.items()}
         self._patterns: dict[object, re.Pattern[str]] = {}
         self._seen: dict[object, int] = {}
+        self.skipped = 0
 
     def skip(self, event: dict[str, Any], text: str, start: int, following: int) -> int:
         """Where the events like this one end. `following` is the start of the next event."""
@@ -37,12 +38,14 @@ class Skipper:
             if self._seen[key] < 100 or len(self._patterns) >= _MOST_PATTERNS:
                 return following
             pattern = self._patterns[key] = self._learn(text[start:following], self._names[event["cat"]])
-        match = pattern.match(text, following)
-        return match.end() if match else following
+        while match := pattern.match(text, following):
+            following = match.end()
+            self.skipped += 1
+        return following
 
     def _learn(self, sample: str, name: str) -> re.Pattern[str]:
         if "\\" in sample:  # with escapes, a key could be inside a string
-            return re.compile("")
+            return re.compile("(?!)")
         parts: list[str] = []
         at = 0
         for token in _TOKEN.finditer(sample):
@@ -57,4 +60,4 @@ class Skipper:
                 form = rf"{_WHOLE_NUMBER}\.[0-9]+" if "." in value else "(?:[1-9][0-9]*|0|null|-[1-9][0-9]*)"
             parts += (re.escape(sample[at : token.start(3)]), form)
             at = token.end()
-        return re.compile(f"(?:{''.join(parts)}{re.escape(sample[at:])})*(?={{)")
+        return re.compile(f"{''.join(parts)}{re.escape(sample[at:])}(?={{)")
