@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -11,8 +12,10 @@ class LayerTrackError(Exception):
     exit_code = 2
     status = "error"
 
-    def __init__(self, message: str, details: dict[str, Any] | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, message: str | Sequence[str], details: dict[str, Any] | None = None) -> None:
+        """`message` is one line, or a list of lines."""
+        self.lines = [message] if isinstance(message, str) else list(message)
+        super().__init__("\n".join(self.lines))
         self.details = details or {}
 
 

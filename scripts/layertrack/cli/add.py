@@ -37,7 +37,7 @@ def build_parser() -> Parser:
     add("--device", metavar="N", help="only the GPU with this device index")
 
     add = parser.add_argument_group("evidence").add_argument
-    add("--config", type=path, metavar="FILE|FOLDER", help="the model's Hugging Face config.json, for its depth")
+    add("--config", type=path, metavar="FILE|FOLDER|ORG/NAME", help="the model's config.json, or its cached name")
     add("--num-layers", type=at_least(1), metavar="N", help="the depth; for a pipeline stage, the stage's own")
     add("--first-layer", type=at_least(0), metavar="N", help="the number of a pipeline stage's first layer")
     add("--layer-scope", type=regex, metavar="REGEX", help="which scopes are the layers")
@@ -59,6 +59,7 @@ def build_parser() -> Parser:
     add("--stripe", action="store_true", help="alternate the guides' colours")
     add("--csv", type=path, metavar="FILE", help="write the layer table")
     add("--html", type=path, metavar="FILE", help="write a summary page that needs no network")
+    add("--communication-regex", type=regex, metavar="REGEX", help="also count these kernels as communication")
     add("--keep-passes", type=pass_range, metavar="A[-B]", help="keep only these passes, counted from 0")
     add("--drop-python", action="store_true", help="leave out Python frames")
     add("--salvage", action="store_true", help="use the whole events before the damage in a cut or corrupt file")
