@@ -9,7 +9,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from layertrack.errors import LayerTrackError
@@ -25,6 +25,10 @@ def harmless(text: str) -> str:
 
 def say(text: str) -> None:
     _print(harmless(text))
+
+
+def say_lines(lines: Iterable[str]) -> None:
+    _print("\n".join(map(harmless, lines)))
 
 
 def say_json(value: dict[str, Any]) -> None:

@@ -28,7 +28,7 @@ def run_command(parser: Parser, command: Callable[[argparse.Namespace], Outcome]
         if options.json:
             console.say_json(outcome.summary)
         else:
-            console.say("\n".join(outcome.lines))
+            console.say_lines(outcome.lines)
         return outcome.exit_code
 
     return console.run(run, as_json="--json" in arguments)

@@ -20,7 +20,7 @@ from layertrack.cli.console import as_error, harmless, stop_cleanly_on_signals
 from layertrack.cli.job import Outcome, default_name
 from layertrack.cli.label import label_with_report
 from layertrack.errors import LayerTrackError, NotAWorkerTrace
-from layertrack.evidence.depth import stated_depths
+from layertrack.evidence.config.stacks import stated_depths
 from layertrack.evidence.stages import require_one_later_stage, stage_in_name
 from layertrack.report.document import Report
 from layertrack.report.ranks import rank_lines, slowest_ranks

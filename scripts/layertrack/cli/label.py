@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from layertrack.cli.console import Progress, say
+from layertrack.cli.console import Progress, say_lines
 from layertrack.cli.job import (
     Outcome,
     Targets,
@@ -18,7 +18,7 @@ from layertrack.cli.job import (
 )
 from layertrack.errors import LayerTrackError, NotAWorkerTrace, Refusal
 from layertrack.evidence.anchor import Claim
-from layertrack.evidence.depth import stated_depths
+from layertrack.evidence.config.stacks import anchor_depth, main_depth, stated_depths
 from layertrack.evidence.request import Decision, Request
 from layertrack.evidence.select import decide
 from layertrack.report.contents import contents, contents_lines
@@ -43,6 +43,7 @@ def label_with_report(
     """With `speak`, a refused --check still prints what the trace holds."""
     require_file(options.trace)
     depths = stated_depths(options.num_layers, options.config)
+    depths = [anchor_depth(depths), *depths] if options.anchor_regex else depths
     targets = _targets(options)
     if not options.check or options.output:
         require_free(targets.paths())
@@ -51,15 +52,15 @@ def label_with_report(
     gpus = chosen_gpus(index, options.pid, options.device)
     reference = open_trace(options.reference_trace, progress) if options.reference_trace else None
     request = Request(gpus, depths, options.first_layer, options.layer_scope, reference, _claim(options))
-    request.configured = next(iter(stated_depths(None, options.config)), None)
+    request.configured = main_depth(stated_depths(None, options.config))
     request.beside_later_stage = beside_later_stage
     decision = decide(index, request)
     held = contents(index, gpus, decision) if options.check or decision.refusal else None
     if decision.refusal:
         report = {**build_report(index, gpus, decision, [], {}), "status": "refused", **_findings(decision, held)}
         if speak and options.check and held:
-            say("\n".join(contents_lines(held) + summary_lines({**report, "left_out": []})))
-        raise Refusal(decision.refusal, summary_json(report))
+            say_lines(contents_lines(held) + summary_lines({**report, "left_out": []}))
+        raise Refusal(decision.refusal.split("\n"), summary_json(report))
 
     if options.keep_passes:
         _keep_only(decision, options.keep_passes)
