@@ -1,47 +1,17 @@
 """The viewer in headless Chromium, beside the real Perfetto UI on a loopback port."""
 
-import contextlib
-import json
 import shutil
 
 import pytest
 
-from support.browser import PerfettoFrame, chromium, new_page, run_script, site, viewer
-from support.perfetto import ui_folder
-from support.reports import made_up_report
+from support.browser import PerfettoFrame, assert_fills, run_script, site
+from support.reports import made_up_report, write_report
 from synthetic import Capture, Model, generate, generate_ranks, merge, read_events, span_ns
 
 pytestmark = pytest.mark.browser
 
 DEPTH, PASSES, SLOW_LAYER = 8, 3, 5
 MARKUP = "</script><!--<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as one:
-        yield one
-
-
-@pytest.fixture(scope="module")
-def ui_url():
-    with site(ui_folder()) as url:
-        yield url
-
-
-@pytest.fixture(scope="module")
-def opened(browser, ui_url):
-    @contextlib.contextmanager
-    def open_viewer(trace, *, ui_url=ui_url, ui_is_reachable=True, prepare=lambda page: None):
-        with (
-            viewer(trace, "--ui-url", ui_url) as server,
-            new_page(browser, [server.url, ui_url] if ui_is_reachable else [server.url]) as page,
-        ):
-            prepare(page)
-            page.goto(server.url)
-            yield page
-
-    return open_viewer
 
 
 def written(script, source, output, *flags):
@@ -62,13 +32,6 @@ def guides_in(path):
 
 def whole_pass(guides, pass_index):
     return guides[pass_index, 0][0], guides[pass_index, DEPTH - 1][1]
-
-
-def assert_fills(window, span, share):
-    """The span lies in the middle of the window and takes about this share of it."""
-    length = span[1] - span[0]
-    assert abs(sum(window) - sum(span)) / 2 < 0.02 * length
-    assert length / (window[1] - window[0]) == pytest.approx(share, abs=0.03)
 
 
 def has_row(rows, prefix):
@@ -95,10 +58,10 @@ def test_opens_on_the_first_pass_and_follows_every_way_of_choosing(opened, label
         assert page.is_hidden("#problem")
 
         for action, target, pass_index, layer_id in [
-            (page.click, ".outliers [data-layer]", 0, SLOW_LAYER),
+            (page.click, f".heat [data-pass='0'] [data-layer='{SLOW_LAYER}']", 0, SLOW_LAYER),
             (page.click, "#next-layer", 0, SLOW_LAYER + 1),
             (page.click, "#next-pass", 1, SLOW_LAYER + 1),
-            (page.click, ".bars [data-layer='2']", 1, 2),
+            (page.click, ".heat [data-pass='1'] [data-layer='2']", 1, 2),
             (page.click, ".heat [data-pass='2'] [data-layer='0']", 2, 0),
             (page.click, "#previous-layer", 1, DEPTH - 1),
             (page.keyboard.press, "ArrowLeft", 1, DEPTH - 2),
@@ -122,7 +85,7 @@ def test_opens_on_the_first_pass_and_follows_every_way_of_choosing(opened, label
 
 def test_a_click_before_the_trace_has_arrived_is_not_lost(opened, labelled):
     held = []
-    with opened(labelled, prepare=lambda page: page.route("**/trace", lambda route: held.append(route))) as page:
+    with opened(labelled, prepare=lambda page: page.route("**/trace?*", lambda route: held.append(route))) as page:
         page.get_by_text("Reading the trace").wait_for()
         page.click(".heat [data-pass='1'] [data-layer='4']")
         while not held:
@@ -190,7 +153,7 @@ def test_a_merged_file_opens_with_every_rank_expanded(opened, tmp_path):
 
 def with_report(folder, report):
     (folder / "trace.json").write_text('{"traceEvents": []}')
-    (folder / "trace.json.layers.json").write_text(json.dumps(report))
+    write_report(folder / "trace.json", report)
     return folder / "trace.json"
 
 
@@ -200,6 +163,7 @@ def test_the_summary_works_without_perfetto_and_names_stay_text(opened, ui_url, 
     with opened(with_report(tmp_path, report), ui_is_reachable=False) as page:
         assert f"{ui_url} cannot be reached" in page.wait_for_selector("#problem").inner_text()
         assert page.locator("#summary").bounding_box()["width"] == page.viewport_size["width"]
+        page.click("[data-group='1'] > summary")
         page.click("[data-group='1'] .bars [data-layer='1']")
         assert "wall 300 µs" in page.inner_text("#selection")
         assert page.inner_text("#selection code") == f"top {MARKUP}"
@@ -221,7 +185,7 @@ def test_a_site_that_is_not_perfetto_gets_no_trace(opened, tmp_path):
         page.clock.fast_forward(60_000)
         assert "cannot be reached" in page.wait_for_selector("#problem").inner_text()
     assert url in requests
-    assert page.url + "trace" not in requests
+    assert not [one for one in requests if "/trace" in one]
 
 
 def test_passes_and_layers_that_the_summary_omits_are_reachable(opened, tmp_path):
@@ -239,5 +203,54 @@ def test_passes_and_layers_that_the_summary_omits_are_reachable(opened, tmp_path
 
 def test_a_trace_that_cannot_be_read_is_explained(opened, tmp_path):
     trace = with_report(tmp_path, made_up_report())
-    with opened(trace, prepare=lambda _: trace.unlink()) as page:
+
+    def remove_when_asked_for(page):
+        page.route("**/trace?*", lambda route: (trace.unlink(), route.continue_()))
+
+    with opened(trace, prepare=remove_when_asked_for) as page:
         assert "can no longer be read" in page.wait_for_selector("#problem").inner_text()
+
+
+def test_a_ui_that_answers_404_is_reported_once_its_page_has_loaded(opened, tmp_path):
+    def stop_the_clock(page):
+        page.clock.install(time=0)
+        page.clock.pause_at(1)
+
+    trace = with_report(tmp_path, made_up_report())
+    with site(tmp_path) as url, opened(trace, ui_url=url + "missing/", prepare=stop_the_clock) as page:
+        assert page.get_attribute("body", "data-state") == "loading"
+        page.clock.run_for(2500)
+        assert "gives an error page" in page.inner_text("#problem")
+        assert page.get_attribute("body", "data-state") == "failed"
+
+
+def test_a_cut_trace_is_explained_and_reaches_perfetto_only_on_request(opened, labelled, tmp_path):
+    (tmp_path / "cut.json.gz").write_bytes(labelled.read_bytes()[:-2000])
+    with opened(tmp_path / "cut.json.gz", ui_is_reachable=False) as page:
+        assert "cut.json.gz is damaged: the gzip data is truncated" in page.inner_text("#problem")
+        assert "--salvage" in page.inner_text("#problem")
+        assert page.locator("iframe").count() == 0
+        page.click("#try-anyway")
+        page.wait_for_selector("iframe", state="attached")
+
+
+def test_an_unlabelled_trace_opens_on_its_gpu_work(opened, tmp_path):
+    trace = generate(Model(depth=DEPTH), Capture(cpu_ops=False), seed=1)
+    kernel = next(event for event in trace.events if event.get("cat") == "kernel")
+    trace.events.append(kernel | {"name": "early", "ts": kernel["ts"] - 900_000, "args": {}})
+    for event in trace.events:
+        if event.get("pid") == kernel["pid"] and event is not kernel:
+            event["pid"] = 77
+    kernel["pid"] = 77
+    with opened(trace.write(tmp_path / "run.json")) as page:
+        perfetto = PerfettoFrame(page)
+        assert has_row(perfetto.open_rows(), "stream")
+        assert_fills(perfetto.window_ns(), (trace.work[0].start_ns, trace.work[-1].end_ns), 1)
+
+
+def test_wait_delays_the_load_event_for_a_browsers_own_screenshot_command(opened, labelled):
+    def note_the_state_at_load(page):
+        page.add_init_script("addEventListener('load', () => (window.stateAtLoad = document.body.dataset.state))")
+
+    with opened(labelled, "#layer=2&wait=1", prepare=note_the_state_at_load) as page:
+        assert page.evaluate("stateAtLoad") == "sent"

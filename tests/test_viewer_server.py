@@ -11,15 +11,16 @@ import struct
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import parse_qs
+from pathlib import Path
 
 import pytest
 
-from layertrack.viewer.page import build_page
+from layertrack.viewer.current import CurrentPage, build_page
 from layertrack.viewer.server import ViewerServer
 from support.browser import run_script, viewer
-from support.reports import EPOCH_NS, LAYER_NS, made_up_report
+from support.reports import EPOCH_NS, LAYER_NS, made_up_report, write_report
 
+FIXTURES = Path(__file__).with_name("fixtures")
 TRACE = b'{"traceEvents": []}'
 UI = "http://perfetto.invalid/"  # only ever written into a page; nothing here loads it
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals or an executable script")
@@ -30,11 +31,6 @@ def trace(tmp_path):
     path = tmp_path / "my trace 层.json"
     path.write_bytes(TRACE)
     return path
-
-
-def write_report(trace, report, suffix=".layers.json"):
-    text = report if isinstance(report, str) else json.dumps(report)
-    trace.with_name(trace.name + suffix).write_text(text, encoding="utf-8")
 
 
 @pytest.fixture(scope="module")
@@ -106,8 +102,8 @@ def test_accepts_the_near_end_of_a_tunnel(served):
 
 
 def test_binds_to_loopback_under_a_fresh_token(trace):
-    page = build_page(trace, UI)
-    with ViewerServer(trace, page, 0) as first, ViewerServer(trace, page, 0) as second:
+    page = CurrentPage(trace, UI)
+    with ViewerServer(page, 0) as first, ViewerServer(page, 0) as second:
         assert first.socket.getsockname()[0] == "127.0.0.1"
         assert first.token != second.token
 
@@ -118,7 +114,7 @@ def test_streams_a_large_file(trace):
         for number in range(64):
             file.write(block := bytes([number]) * 2**20)
             expected.update(block)
-    with ViewerServer(trace, build_page(trace, UI), 0) as server, ThreadPoolExecutor() as pool:
+    with ViewerServer(CurrentPage(trace, UI), 0) as server, ThreadPoolExecutor() as pool:
         pool.submit(server.handle_request)
         tracemalloc.start()
         try:
@@ -213,7 +209,7 @@ def test_bad_usage(tmp_path, name, flags, message):
 def test_finds_either_report(trace, suffix):
     write_report(trace, made_up_report(), suffix)
     page = build_page(trace, UI)
-    assert page.notice is None
+    assert page.notices == ()
     assert b"evidence name" in page.html
 
 
@@ -232,7 +228,7 @@ def test_finds_either_report(trace, suffix):
 def test_a_damaged_report_costs_only_the_summary(trace, report, reason):
     write_report(trace, report)
     page = build_page(trace, UI)
-    assert reason in page.notice
+    assert reason in page.notices[0]
     assert b"cannot be used" in page.html
     assert "PinTracksByRegex" in data_of(page.html)["frameUrl"]
 
@@ -254,7 +250,7 @@ def test_any_field_of_the_wrong_type_still_gives_a_page(trace):
             page = build_page(trace, UI)
             assert b"<hr>" not in page.html
             assert data_of(page.html)["frameUrl"].startswith(UI)
-            unusable += page.notice is not None
+            unusable += bool(page.notices)
         holder[key] = kept
     assert unusable
 
@@ -264,6 +260,36 @@ def test_nanoseconds_reach_the_browser_as_exact_strings(trace):
     data = data_of(build_page(trace, UI).html)
     start_ns = EPOCH_NS + (8 + 2) * LAYER_NS
     assert data["passes"][1]["layers"][2][:3] == [2, str(start_ns), str(start_ns + 100_000)]
-    arguments = parse_qs(data["frameUrl"].partition("?")[2])
-    assert 249 < int(arguments["visStart"][0]) - EPOCH_NS < 1000
-    assert 249 < EPOCH_NS + 8 * LAYER_NS - int(arguments["visEnd"][0]) < 1000
+
+
+def test_a_trace_replaced_while_serving_loses_the_old_summary(trace):
+    write_report(trace, made_up_report())
+    with viewer(trace, "--ui-url", UI) as one:
+        old_page = request(one.port, one.path).read()
+        assert b"evidence name" in old_page
+        assert request(one.port, one.path + data_of(old_page)["traceUrl"]).read() == TRACE
+
+        trace.write_bytes(other := b'{"traceEvents": [], "other": 1}')
+        assert request(one.port, one.path + data_of(old_page)["traceUrl"]).status == 409
+        new_page = request(one.port, one.path).read()
+        assert b"evidence name" not in new_page
+        assert b"does not describe this trace" in new_page
+        assert request(one.port, one.path + data_of(new_page)["traceUrl"]).read() == other
+
+        write_report(trace, made_up_report(text="again"))
+        assert b"evidence again" in request(one.port, one.path).read()
+        assert "does not describe this trace" in one.stop()[0]
+
+
+@pytest.mark.parametrize("name", ["truncated.json", "truncated.json.gz", "wrong-checksum.json.gz"])
+def test_a_damaged_trace_is_named_in_the_terminal(name):
+    with viewer(FIXTURES / "invalid" / name, "--ui-url", UI) as one:
+        damage = data_of(request(one.port, one.path).read())["damage"]
+        assert damage.startswith(f"{name} is damaged: ")
+        assert damage in one.stop()[0]
+
+
+def test_json_that_perfetto_may_reject_gets_a_warning_and_its_own_format_none():
+    assert "faults in its JSON" in build_page(FIXTURES / "valid" / "bare-quotes.json", UI).notices[0]
+    (notice,) = build_page(FIXTURES / "invalid" / "perfetto.pftrace", UI).notices
+    assert notice.startswith("No report")

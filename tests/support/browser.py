@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import pytest
+
 from support.tools import require
 
 SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
@@ -153,3 +155,10 @@ class PerfettoFrame:
             polling=20,
         )
         return self.window_ns()
+
+
+def assert_fills(window, span, share):
+    """The span lies in the middle of the window and takes about this share of it."""
+    length = span[1] - span[0]
+    assert abs(sum(window) - sum(span)) / 2 < 0.02 * length
+    assert length / (window[1] - window[0]) == pytest.approx(share, abs=0.03)

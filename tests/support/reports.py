@@ -1,7 +1,17 @@
 """Reports with no trace behind them, for sizes and names that would be slow or awkward to get from a run."""
 
+import hashlib
+import json
+
 EPOCH_NS = 1_700_000_000_000_000_001  # more digits than a double holds
 LAYER_NS = 400_000
+
+
+def write_report(trace, report, suffix=".layers.json"):
+    """Beside the trace and as the trace's own, or as it stands if it is text."""
+    if not isinstance(report, str):
+        report = json.dumps({"output_sha256": hashlib.sha256(trace.read_bytes()).hexdigest(), **report})
+    trace.with_name(trace.name + suffix).write_text(report, encoding="utf-8")
 
 
 def wall_us(layer_id):

@@ -14,6 +14,7 @@ from layertrack.cli.console import Progress
 from layertrack.errors import LayerTrackError, NotAWorkerTrace
 from layertrack.report.document import Report, report_json
 from layertrack.trace.crop import Keep, crop
+from layertrack.trace.digest import stored_sha256
 from layertrack.trace.index import Gpu, TraceIndex
 from layertrack.trace.indexer import read_index
 from layertrack.trace.publish import publishing
@@ -121,6 +122,7 @@ def deliver(
             matched = "the source's bytes" if base.is_whole else "the kept part of the source"
             outcome = {
                 "output_file": targets.output.name,
+                "output_sha256": stored_sha256(files.drafts[targets.output]),
                 "restorable": base.is_whole,
                 "self_check": f"passed: undoing the splices gives {matched} (SHA-256)",
             }

@@ -10,9 +10,10 @@ import webbrowser
 from collections.abc import Sequence
 from pathlib import Path
 
-from layertrack.cli.console import run, say
+from layertrack.cli.console import run, say, say_lines
 from layertrack.errors import LayerTrackError
-from layertrack.viewer.page import REPORT_SUFFIXES, build_page
+from layertrack.viewer.current import REPORT_SUFFIXES, CurrentPage
+from layertrack.viewer.page import ViewerPage
 from layertrack.viewer.perfetto import PUBLIC_UI, checked_ui_url
 from layertrack.viewer.server import ViewerServer
 
@@ -39,24 +40,29 @@ def _port(text: str) -> int:
 def _serve(trace: Path, port: int, ui_url: str, open_browser: bool) -> int:
     _check_trace(trace)
     ui_url = checked_ui_url(ui_url)
-    page = build_page(trace, ui_url)
+    page = CurrentPage(trace, ui_url, on_built=_say_notices)
     # Ctrl-C is how a server is meant to end.
-    with ViewerServer(trace, page, port) as server, contextlib.suppress(KeyboardInterrupt):
+    with ViewerServer(page, port) as server, contextlib.suppress(KeyboardInterrupt):
         lines = [
             server.url,
-            page.notice,
             f"Your browser loads the Perfetto UI from {ui_url} and reads the trace from here. Nothing is uploaded.",
             "If this machine is remote, run this on your own, then open the same address:",
             f"  ssh -L {server.port}:127.0.0.1:{server.port} -N {socket.gethostname()}",
             "Press Ctrl-C to stop.",
         ]
         # In one write, so that a reader may take the first line and close the pipe.
-        say("\n".join(filter(None, lines)))
+        say_lines(lines)
         if open_browser:
             # Some browsers do not return until they are closed.
             threading.Thread(target=_open_browser, args=[server.url], daemon=True).start()
+        page.get()  # may read the whole trace, so it comes after the address; an early request waits
         server.serve_forever()
     return 0
+
+
+def _say_notices(page: ViewerPage) -> None:
+    for notice in page.notices:
+        say_lines([notice])
 
 
 def _check_trace(trace: Path) -> None:

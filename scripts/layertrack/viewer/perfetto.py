@@ -1,14 +1,15 @@
-"""The address that opens the Perfetto UI on the right rows and at the right time."""
+"""The address that opens the Perfetto UI on the right rows."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable
 from urllib.parse import quote, urlsplit
 
 from layertrack.errors import LayerTrackError
 from layertrack.report.page_parts.markup import printable
-from layertrack.report.page_parts.passes import Pass, Record
+from layertrack.trace.index import RowId
 
 PUBLIC_UI = "https://ui.perfetto.dev"
 
@@ -39,27 +40,18 @@ def origin_of(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}"
 
 
-def frame_url(ui_url: str, report: Record | None, first_pass: Pass | None) -> str:
+def frame_url(ui_url: str, gpu_pids: Iterable[RowId]) -> str:
+    """The page's script adds the window, which depends on the page's own address."""
+    groups = "|".join(sorted(set(map(_group_pattern, gpu_pids)))) or _LIKELY_GPU_GROUPS
     commands = [
-        {"id": "dev.perfetto.ExpandTracksByRegex", "args": [_gpu_groups(report)]},
+        {"id": "dev.perfetto.ExpandTracksByRegex", "args": [groups]},
         # Even with no report of them: a compacted or copied trace keeps its guides.
         {"id": "dev.perfetto.PinTracksByRegex", "args": [_GUIDE_ROWS]},
     ]
-    arguments = {"mode": "embedded", "startupCommands": json.dumps(commands)}
-    if first_pass:
-        start_ns, end_ns = int(first_pass.record["start_ns"]), int(first_pass.record["end_ns"])
-        # Perfetto rounds times through doubles, and ignores a window that then ends 1 ns outside the trace.
-        inset_ns = 1 + (abs(end_ns) >> 51)
-        arguments |= {"visStart": str(start_ns + inset_ns), "visEnd": str(end_ns - inset_ns)}
-    return f"{ui_url}#!/viewer?" + "&".join(f"{name}={quote(value, safe='')}" for name, value in arguments.items())
+    return f"{ui_url}#!/viewer?mode=embedded&startupCommands={quote(json.dumps(commands), safe='')}"
 
 
-def _gpu_groups(report: Record | None) -> str:
-    pids = {record["pid"] for record in (report["stacks"] or report["gpus"])} if report else set()
-    return "|".join(sorted(map(_group_pattern, pids))) or _LIKELY_GPU_GROUPS
-
-
-def _group_pattern(pid: int | str) -> str:
+def _group_pattern(pid: RowId) -> str:
     if isinstance(pid, str):
         # A text pid becomes the group's name, before a number of Perfetto's choosing: "[TP00] 0 6959".
         return rf"(^| ){re.escape(printable(pid))}( \d+)?$"

@@ -12,15 +12,16 @@ import socketserver
 import sys
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qs
 
 from layertrack.errors import LayerTrackError
-from layertrack.viewer.page import ViewerPage
+from layertrack.viewer.current import CurrentPage, version_of
 
 _ADDRESS = "127.0.0.1"
 # The name is what defeats DNS rebinding. The port is free, since a tunnel may have another at its near end.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d{1,5})?", re.IGNORECASE)
+_ROUTES = ("", "trace", "hold")
 _CHUNK_BYTES = 1 << 20
 
 
@@ -31,8 +32,7 @@ class ViewerServer(socketserver.ThreadingTCPServer):
     # On Windows this option would let a second server share a busy port.
     allow_reuse_address = os.name != "nt"
 
-    def __init__(self, trace: Path, page: ViewerPage, port: int) -> None:
-        self.trace = trace
+    def __init__(self, page: CurrentPage, port: int) -> None:
         self.page = page
         self.token = secrets.token_urlsafe(24)
         try:
@@ -67,29 +67,40 @@ class _Handler(BaseHTTPRequestHandler):
         if len(hosts) != 1 or not _OWN_HOST.fullmatch(hosts[0].strip()):
             self._send_text(HTTPStatus.FORBIDDEN, "This server answers only as 127.0.0.1 or localhost.")
             return
-        token, slash, name = self.path.partition("?")[0].removeprefix("/").partition("/")
-        if not secrets.compare_digest(token.encode(), self.server.token.encode()) or name not in ("", "trace"):
+        path, _, query = self.path.partition("?")
+        token, slash, name = path.removeprefix("/").partition("/")
+        if not secrets.compare_digest(token.encode(), self.server.token.encode()) or name not in _ROUTES:
             self._send_text(HTTPStatus.NOT_FOUND, "Not found. Use the whole address that the command printed.")
         elif not slash:
             # The page finds the trace relative to its own folder.
             self._send_headers(HTTPStatus.FOUND, "text/plain", 0, {"Location": f"/{token}/"})
         elif name == "trace":
-            self._send_trace()
+            self._send_trace(parse_qs(query).get("version"))
+        elif name == "hold":
+            # No answer until the page gives up this request, with which it delays its load event.
+            self.rfile.read(1)
         else:
-            page = self.server.page
+            page = self.server.page.get()
             self._send(HTTPStatus.OK, "text/html", page.html, {"Content-Security-Policy": page.policy})
 
     do_HEAD = do_GET
 
-    def _send_trace(self) -> None:
+    def _send_trace(self, versions: list[str] | None) -> None:
+        """A page asks for the version that its summary was checked against."""
         try:
-            file = self.server.trace.open("rb")
+            file = self.server.page.trace.open("rb")
         except OSError as cause:
-            self._send_text(HTTPStatus.GONE, f"The file can no longer be read ({cause.strerror}).")
+            self._send_text(
+                HTTPStatus.GONE, f"The file can no longer be read ({cause.strerror}). Put it back and reload."
+            )
             return
         with file:
+            status = os.fstat(file.fileno())
+            if versions and version_of(status) not in versions:
+                self._send_text(HTTPStatus.CONFLICT, "The file has changed since this page was made. Reload the page.")
+                return
             # Perfetto unpacks gzip itself, so the bytes go as they are, with no Content-Encoding.
-            self._send_headers(HTTPStatus.OK, "application/octet-stream", os.fstat(file.fileno()).st_size, {})
+            self._send_headers(HTTPStatus.OK, "application/octet-stream", status.st_size, {})
             if self.command == "GET":
                 shutil.copyfileobj(file, self.wfile, _CHUNK_BYTES)
 

@@ -1,0 +1,44 @@
+// The page's data, and what every other file needs. Text from a trace is only ever set as text.
+
+const data = JSON.parse(document.querySelector('script[type="application/json"]').textContent);
+data.passes.forEach((pass, position) => (pass.position = position));
+
+const byId = (id) => document.getElementById(id);
+
+function element(name, text, className = "") {
+  return Object.assign(document.createElement(name), { textContent: text, className });
+}
+
+function duration(us) {
+  const [size, unit] = us >= 999500 ? [1e6, "s"] : us >= 999.5 ? [1e3, "ms"] : [1, "µs"];
+  const value = us / size;
+  return us ? `${value.toFixed(value >= 99.95 ? 0 : value >= 9.995 ? 1 : 2)} ${unit}` : "0";
+}
+
+// A place counts a pass's layers in time order, so in a backward pass place 0 is the last layer.
+function layerAt(pass, place) {
+  const [id, startNs, endNs, kind, wallUs, kernelUs, idleUs, communicationUs, kernels, top] = pass.layers[place];
+  return { id, spanNs: [startNs, endNs], kind, wallUs, kernelUs, idleUs, communicationUs, kernels, top };
+}
+
+function placeOfLayer(pass, id) {
+  const place = pass.layers.findIndex((layer) => layer[0] === id);
+  return place < 0 ? null : place;
+}
+
+const wallUsOf = ({ spanNs }) => Number(BigInt(spanNs[1]) - BigInt(spanNs[0])) / 1000;
+const passesOfStack = (stack) => data.passes.filter((pass) => pass.stack === stack);
+const passesOfGroup = (group) => data.passes.filter((pass) => pass.group === group);
+const medianUsOf = (pass, layerId) => data.groups[pass.group]?.mediansUs[layerId];
+
+// Of items that are equally near, the first.
+function nearest(items, distanceOf) {
+  return items.reduce((best, item) => (distanceOf(item) < distanceOf(best) ? item : best), items[0]);
+}
+
+function passNearestMedian(passes, layerId) {
+  return nearest(passes, (pass) => {
+    const [place, medianUs] = [placeOfLayer(pass, layerId), medianUsOf(pass, layerId)];
+    return place === null || medianUs === undefined ? Infinity : Math.abs(layerAt(pass, place).wallUs - medianUs);
+  });
+}
