@@ -27,12 +27,12 @@ def layer_csv(report: Report) -> str:
             across[_group_of(group), layer["layer_id"]] = figures
     text = io.StringIO()
     table = csv.writer(text, lineterminator="\n")
-    table.writerow([*_COLUMNS, *_ACROSS_PASSES, "outlier_ratio", "figures", *_TOP])
+    table.writerow([*_COLUMNS, *_ACROSS_PASSES, "outlier_ratio", "figures", *_TOP, "doubt"])
     for layer in report["layers"]:
         top = [value for kernel in layer["top_kernels"] for value in (kernel["name"], kernel["us"])]
-        figures = across[_group_of(layer), layer["layer_id"]]
+        figures = across.get((_group_of(layer), layer["layer_id"]), [""] * 4)
         cells = [*(layer[key] for key in _COLUMNS), *figures, *top, *[""] * (len(_TOP) - len(top))]
-        table.writerow(map(_as_text, cells))
+        table.writerow(map(_as_text, [*cells, layer["doubt"]]))
     return text.getvalue()
 
 

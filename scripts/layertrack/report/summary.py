@@ -31,6 +31,8 @@ def summary_json(report: Report) -> Report:
 
 def summary_lines(report: Report) -> list[str]:
     lines = [*_stack_lines(report), *_left_out_lines(report), *_gpu_lines(report)]
+    if doubts := sum(bool(layer["doubt"]) for layer in report["layers"]):
+        lines.append(f"In doubt: {doubts:,} of {len(report['layers']):,} guides. They are left out of the figures.")
     for group in report["layer_groups"][:_MOST_GROUPS]:
         lines += _group_lines(group, several_gpus=len(report["gpus"]) > 1)
     lines += _more(len(report["layer_groups"]) - _MOST_GROUPS, "groups of layer times")

@@ -55,6 +55,9 @@ def layer_groups(measured: list[Measured]) -> list[dict[str, Any]]:
     """Only like is compared with like. This also gives each row its kind."""
     groups = defaultdict(list)
     for row in measured:
+        if row.guide.layer.doubt:
+            row.kind = "doubt"
+            continue
         found = row.guide.source
         groups[found.pid, found.stack, found.direction, found.phase, found.method].append(row)
     ordered = sorted(groups, key=lambda key: (key[2] != "forward", -sum(row.wall_ns for row in groups[key])))
@@ -95,6 +98,8 @@ def _group(rows: list[Measured]) -> dict[str, Any]:
 def _exactness(passes: list[Pass]) -> str:
     if passes[0].host_thread:
         return "Host time: these figures say nothing of a GPU."
+    if any(layer.doubt for found in passes for layer in found.layers):
+        return "Guides in doubt are left out."
     if passes[0].method in EXACT_METHODS:
         return "Exact: each kernel's layer is known."
     if passes[0].method == "anchor":

@@ -124,6 +124,8 @@ def _add_guides(edits: Edits, row: GuideRow, tid: int, sort_index: int, stripe: 
             "method": found.method,
             "direction": found.direction,
         }
+        if guide.layer.doubt:
+            args["doubt"] = guide.layer.doubt
         if found.host_thread:
             args["time_base"] = "host"
         if found.method == "anchor":
