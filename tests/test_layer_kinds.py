@@ -110,6 +110,11 @@ def test_one_family_may(tmp_path):
     assert named(depths, ran("aaaa")) == [names("S F S F")]
 
 
+def test_unknown_words_are_one_family(tmp_path):
+    depths = stated(tmp_path, layer_types=["hybrid_sliding", "hybrid"] * 2)
+    assert named(depths, ran("aaaa")) == [["hybrid sliding", "hybrid"] * 2]
+
+
 def test_what_proves_nothing(hybrid):
     assert named(hybrid, ran("aaaa"), ran("aaab")) == [names("L L L F")] * 2
     assert named(hybrid, ran("aaaa", method="anchor")) == [[]]

@@ -25,16 +25,8 @@ MOE = LayerKind("MoE", "moe")
 
 _BY_LETTER = {"M": MAMBA, "*": ATTENTION, "-": DENSE, "E": MOE}
 _BY_RATIO = {0: SLIDING, 4: INDEXED, 128: HEAVILY_COMPRESSED}
-_BY_WORD = {
-    "mamba": MAMBA,
-    "compressed_sparse_attention": INDEXED,
-    "hybrid": LayerKind("Mamba and attention", "hybrid"),
-    "dense": DENSE,
-    "mlp": DENSE,
-    "sparse": MOE,
-    "moe": MOE,
-    "hash_moe": LayerKind("hash MoE", "moe"),
-}
+_BY_WORD = {"mamba": MAMBA, "compressed_sparse_attention": INDEXED, "dense": DENSE, "mlp": DENSE}
+_BY_WORD |= {"sparse": MOE, "moe": MOE, "hash_moe": LayerKind("hash MoE", MOE.family)}
 # linear_attention, mamba2, conv, recurrent
 _RECURRENT = re.compile(r"linear|mamba|ssm|conv|recurrent|delta|kda")
 _EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")

@@ -45,6 +45,14 @@ class _Place:
     def is_main(self) -> bool:
         return all(key in _TEXT_SECTIONS for key in self.path)
 
+    @property
+    def is_text(self) -> bool:
+        return not self.path or self.path[-1] in _TEXT_SECTIONS
+
+    @property
+    def is_tower(self) -> bool:
+        return bool(_TOWER.search(" ".join(self.path)))
+
     def key(self, name: str) -> str:
         return ".".join([*self.path, name])
 
@@ -106,14 +114,14 @@ def _file_depths(path: Path, origin: str) -> list[Depth]:
     """Until the end, each depth's source is only its key."""
     config = files.load(path, _DEPTH_KEYS)
     stated = [(place, depth) for place in _places(_Place(config)) for depth in _section_depths(place)]
-    has_main = any(place.is_main and not depth.is_tower for place, depth in stated)
+    has_main = any(place.is_text and not depth.is_tower for place, depth in stated)
     # A saved config leaves out what is its class's default. The stacks that it does state are then not the main one.
-    omits_main = not has_main and any(key in config for key in (*_TEXT_SECTIONS, "vocab_size"))
+    omits_main = not has_main and any(key in config for key in _TEXT_SECTIONS)
     depths: dict[tuple[str, int], Depth] = {}
     for place, depth in stated:
         # Many configs repeat their text section at the top.
         identity = depth.stack if place.is_main or depth.stack != _MAIN else place.path[-1], depth.layers
-        is_tower = omits_main or (has_main and (depth.is_tower or bool(_TOWER.search(" ".join(place.path)))))
+        is_tower = omits_main or (has_main and (depth.is_tower or place.is_tower))
         stack = _stack_name(place, depth)
         depths.setdefault(identity, replace(depth, stack=stack, is_tower=is_tower))
     caveat = "; the language model's depth is not stated" * omits_main
@@ -159,7 +167,8 @@ def _section_depths(place: _Place) -> list[Depth]:
     encoder = _counted(place, _ENCODER_KEYS, "encoder_layers")
     depths = [own, decoder, encoder]
     if own and not encoder and _has_two_halves(place.section):  # T5's plain depth is its encoder's
-        depths = [replace(own, stack="encoder_layers"), decoder or replace(own, stack="decoder_layers")]
+        encoder = replace(own, stack="encoder_layers", kinds=())
+        depths = [encoder, decoder or replace(encoder, stack="decoder_layers")]
     elif own and (twin := next((half for half in (encoder, decoder) if half and half.layers == own.layers), None)):
         depths = [twin, decoder, encoder] if encoder and decoder else [own]  # BART's is another name for one half
     if "EncoderModel" in str(place.section.get("architectures")):  # a pipeline's T5 keeps its decoder's depth unused
