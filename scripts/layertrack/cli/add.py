@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from layertrack.cli.flags import Parser, at_least, pass_range, path, regex, run_command
+from layertrack.cli.flags import Parser, at_least, file_path, output_path, pass_range, path, regex, run_command
 from layertrack.cli.job import Outcome
 from layertrack.cli.label import label_trace
 from layertrack.errors import LayerTrackError
@@ -30,7 +30,7 @@ def build_parser() -> Parser:
     )
     add = parser.add_argument
     add("--trace", required=True, type=path, metavar="FILE|FOLDER", help=".json or .json.gz, or a folder of ranks")
-    add("--output", type=path, metavar="PATH", help="default: NAME.layers.trace.json[.gz] beside the source")
+    add("--output", type=output_path, metavar="PATH", help="default: NAME.layers.trace.json[.gz] beside the source")
     add("--check", action="store_true", help="say what the trace holds and what would be labelled; write nothing")
     add("--json", action="store_true", help="print the summary as one JSON object")
     add("--pid", help="only the GPU with this pid")
@@ -57,8 +57,8 @@ def build_parser() -> Parser:
     add = parser.add_argument_group("view and extra files").add_argument
     add("--max-gpu-lanes", type=at_least(1), metavar="N", help="also compact each GPU to at most N lanes")
     add("--stripe", action="store_true", help="alternate the guides' colours")
-    add("--csv", type=path, metavar="FILE", help="write the layer table")
-    add("--html", type=path, metavar="FILE", help="write a summary page that needs no network")
+    add("--csv", type=file_path, metavar="FILE", help="write the layer table")
+    add("--html", type=file_path, metavar="FILE", help="write a summary page that needs no network")
     add("--communication-regex", type=regex, metavar="REGEX", help="also count these kernels as communication")
     add("--keep-passes", type=pass_range, metavar="A[-B]", help="keep only these passes, counted from 0")
     add("--drop-python", action="store_true", help="leave out Python frames")

@@ -31,6 +31,10 @@ def say_lines(lines: Iterable[str]) -> None:
     _print("\n".join(map(harmless, lines)))
 
 
+def complain(lines: Iterable[str]) -> None:
+    print("\n".join(map(harmless, lines)), file=sys.stderr)
+
+
 def say_json(value: dict[str, Any]) -> None:
     _print(json.dumps(value))
 
@@ -81,7 +85,7 @@ def run(command: Callable[[], int], *, as_json: bool = False) -> int:
         return INTERRUPTED
     except Exception as cause:
         error = as_error(cause)
-        print(harmless(f"{error.status.capitalize()}: {error}"), file=sys.stderr)
+        complain([f"{error.status.capitalize()}: {error.lines[0]}", *error.lines[1:]])
         if as_json:
             say_json({**error.details, "status": error.status, "message": str(error)})
         return error.exit_code

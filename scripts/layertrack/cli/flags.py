@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from layertrack.cli import console
 from layertrack.cli.job import Outcome
 from layertrack.errors import LayerTrackError
+
+
+class _Folder(NamedTuple):
+    path: Path
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,7 +30,8 @@ def run_command(parser: Parser, command: Callable[[argparse.Namespace], Outcome]
 
     def run() -> int:
         options = parser.parse_args(arguments)
-        outcome = command(options)
+        with _output_folder(options):
+            outcome = command(options)
         if options.json:
             console.say_json(outcome.summary)
         else:
@@ -32,6 +39,37 @@ def run_command(parser: Parser, command: Callable[[argparse.Namespace], Outcome]
         return outcome.exit_code
 
     return console.run(run, as_json="--json" in arguments)
+
+
+@contextmanager
+def _output_folder(options: argparse.Namespace) -> Iterator[None]:
+    """Make the folder that `--output views/` names."""
+    output = getattr(options, "output", None)
+    if not isinstance(output, _Folder):
+        yield
+    elif getattr(options, "check", False) and not os.path.lexists(output.path):
+        options.output = None
+        yield
+    else:
+        options.output = output.path
+        with made_folder(output.path):
+            yield
+
+
+@contextmanager
+def made_folder(folder: Path) -> Iterator[None]:
+    """What this makes is removed again if nothing is written to it."""
+    created = [own for own in (folder, *folder.parents) if not own.exists()]
+    nearest = created[-1].parent if created else folder
+    if not nearest.is_dir():
+        raise LayerTrackError(f"{nearest} is a file, where --output needs a folder. Choose another name.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for own in created:
+            with suppress(OSError):
+                own.rmdir()
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
@@ -46,7 +84,27 @@ def at_least(lowest: int) -> Callable[[str], int]:
 def path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
-    return Path(text).expanduser()
+    expanded = Path(os.path.expanduser(text))
+    first = expanded.parts[0] if text.startswith("~") and "/" in text else "."
+    if first.startswith("~") and not os.path.exists(first):
+        raise argparse.ArgumentTypeError(f"{first!r} is no user's home folder; write the path out")
+    return expanded
+
+
+def file_path(text: str) -> Path:
+    """A file to write."""
+    if _ends_as_a_folder(text) or os.path.isdir(path(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is a folder; add a name for the file")
+    return path(text)
+
+
+def output_path(text: str) -> Path | _Folder:
+    """A Path would forget the final slash."""
+    return _Folder(path(text)) if _ends_as_a_folder(text) else path(text)
+
+
+def _ends_as_a_folder(text: str) -> bool:
+    return bool(text) and os.path.basename(text) in ("", ".", "..")
 
 
 def regex(text: str) -> re.Pattern[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from typing import TYPE_CHECKING
 
 from layertrack.cli.console import Progress, say_lines
 from layertrack.cli.job import (
@@ -23,7 +24,6 @@ from layertrack.evidence.request import Decision, Request
 from layertrack.evidence.select import decide
 from layertrack.report.contents import contents, contents_lines
 from layertrack.report.document import Report, build_report
-from layertrack.report.ranks import rank_lines, slowest_ranks
 from layertrack.report.summary import summary_json, summary_lines
 from layertrack.trace.index import TraceIndex
 from layertrack.trace.publish import require_free
@@ -32,15 +32,18 @@ from layertrack.view.keep import events_to_keep
 from layertrack.view.lanes import assign_lanes
 from layertrack.view.rows import edits_for
 
+if TYPE_CHECKING:
+    from layertrack.analysis.arrivals import Rank
+
 
 def label_trace(options: argparse.Namespace) -> Outcome:
-    return label_with_report(options, speak=not options.json)[0]
+    return label_with_ranks(options)[0]
 
 
-def label_with_report(
-    options: argparse.Namespace, *, speak: bool, beside_later_stage: bool = False
-) -> tuple[Outcome, Report]:
-    """With `speak`, a refused --check still prints what the trace holds."""
+def label_with_ranks(
+    options: argparse.Namespace, *, in_folder: bool = False, beside_later_stage: bool = False
+) -> tuple[Outcome, list[Rank]]:
+    """A folder's run compares the ranks of all its traces."""
     require_file(options.trace)
     depths = stated_depths(options.num_layers, options.config)
     depths = [anchor_depth(depths), *depths] if options.anchor_regex else depths
@@ -58,7 +61,7 @@ def label_with_report(
     held = contents(index, gpus, decision) if options.check or decision.refusal else None
     if decision.refusal:
         report = {**build_report(index, gpus, decision, [], {}), "status": "refused", **_findings(decision, held)}
-        if speak and options.check and held:
+        if options.check and held and not (in_folder or options.json):
             say_lines(contents_lines(held) + summary_lines({**report, "left_out": []}))
         raise Refusal(decision.refusal.split("\n"), summary_json(report))
 
@@ -68,12 +71,13 @@ def label_with_report(
     lanes = {gpu.pid: assign_lanes(gpu, options.max_gpu_lanes, index) for gpu in gpus if options.max_gpu_lanes}
     decision.notes += _candidate_notes(decision)
     report = {**build_report(index, gpus, decision, rows, lanes), **_findings(decision, held)}
-    report["slowest_ranks"] = slowest_ranks((f"GPU {group['pid']}", group) for group in report["layer_groups"])
+    ranks, rank_keys, rank_lines = _compared_ranks(index, decision, options, in_folder=in_folder)
+    report.update(rank_keys)
     report.update(_anchor_flags(request, decision))
     if held:
         report["status"] = "checked"
-        lines = [*contents_lines(held), *summary_lines(report), *rank_lines(report["slowest_ranks"])]
-        return Outcome([*lines, "Nothing was written (--check)."], summary_json(report)), report
+        lines = [*contents_lines(held), *summary_lines(report), *rank_lines]
+        return Outcome([*lines, "Nothing was written (--check)."], summary_json(report)), ranks
 
     keep = None
     if options.keep_passes or options.drop_python:
@@ -81,9 +85,23 @@ def label_with_report(
         kept = options.keep_passes
         report.update(kept_passes=kept and [kept[0], kept[-1]], dropped_python=options.drop_python)
     deliver(index, edits_for(index, rows, lanes, stripe=options.stripe), report, targets, progress, keep)
-    lines = [*summary_lines(report), *rank_lines(report["slowest_ranks"]), *delivery_lines(report, targets)]
+    lines = [*summary_lines(report), *rank_lines, *delivery_lines(report, targets)]
     paths = {"output": targets.output, "report": targets.report, "csv": options.csv, "html": options.html}
-    return Outcome(lines, summary_json(report) | {key: str(path) for key, path in paths.items() if path}), report
+    return Outcome(lines, summary_json(report) | {key: str(path) for key, path in paths.items() if path}), ranks
+
+
+def _compared_ranks(
+    index: TraceIndex, decision: Decision, options: argparse.Namespace, *, in_folder: bool
+) -> tuple[list[Rank], Report, list[str]]:
+    if len(index.gpus) < 2 and not in_folder:  # spare the usual job these imports
+        return [], {key: [] for key in ("stragglers", "collective_waits", "slowest_ranks", "ranks_not_compared")}, []
+    from layertrack.analysis.arrivals import ranks_of
+    from layertrack.analysis.ranks import compare_ranks
+    from layertrack.report.ranks import rank_keys, rank_lines
+
+    ranks = ranks_of(index, decision.passes, options.communication_regex)
+    compared = compare_ranks(ranks)
+    return ranks, rank_keys(compared), rank_lines(compared)
 
 
 def _targets(options: argparse.Namespace) -> Targets:

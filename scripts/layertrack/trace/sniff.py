@@ -25,9 +25,26 @@ _OTHER_FORMATS = [
     (rb"\x80[\x02-\x05]", f"a Python pickle, such as a memory snapshot. {WANTED}"),
     (rb"(?s)\n.{0,64}?[\x00-\x08\x0e-\x1f]", f"a protobuf, such as a Perfetto or XPlane trace. {WANTED}"),
 ]
+# rocprofv3 writes {"rocprofiler-sdk-tool":[...; rocprof, Chrome JSON that opens with an empty event and a row's name
+_ROCPROF = re.compile(
+    rb'"rocprofiler-sdk-tool"|"traceEvents":\s*\[\s*\{\}\s*,\s*\{"args"|"CPU H(?:IP|SA) API"|"BeginNs"'
+)
+_TRACE_KEY = re.compile(rb'"(?:traceEvents|schemaVersion|deviceProperties|ph)"\s*:')
+_OWN_REPORT = re.compile(rb'\s*\{\s*"schema_version":\s*\d+,\s*"status":\s*"(?:labelled|compacted)"')
+HEAD_BYTES = 4096
+
+
+def opens_like_a_trace(head: bytes) -> bool:
+    return bool(_JSON_START.match(head) and _TRACE_KEY.search(head))
+
+
+def is_own_report(head: bytes) -> bool:
+    return bool(_OWN_REPORT.match(head))
 
 
 def require_json(head: bytes) -> None:
+    if _JSON_START.match(head) and _ROCPROF.search(head):
+        raise NotAWorkerTrace(f"the file is rocprof's JSON, not the Torch Profiler's. {WANTED}")
     for signature, advice in _OTHER_FORMATS:
         if re.match(signature, head) and not (_JSON_START.match(head) and re.match(rb"[^\0]{0,16}\"", head)):
             raise NotAWorkerTrace(f"the file is {advice}")

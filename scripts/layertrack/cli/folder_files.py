@@ -1,0 +1,60 @@
+"""Which files in a folder may be the ranks' traces."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from itertools import islice
+from pathlib import Path
+
+from layertrack.errors import LayerTrackError
+from layertrack.trace.record import read_record
+from layertrack.trace.sniff import HEAD_BYTES, is_own_report, opens_like_a_trace
+from layertrack.trace.source import plain_chunks
+
+_CANDIDATE = re.compile(r"(?i)^(?!\.).*\.(?:json|gz)$", re.DOTALL)
+# A look below the folder is only a hint, so it stays small even in a home folder.
+_DEEPEST_SUBFOLDER = 3
+_MOST_SUBFOLDERS = 500
+_MOST_FILES_TRIED = 16
+
+
+def candidates(folder: Path) -> list[Path]:
+    return _in_order(path for path in folder.iterdir() if _CANDIDATE.match(path.name) and path.is_file())
+
+
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    """Rank 2 comes before rank 10."""
+    return sorted(paths, key=lambda path: [p.zfill(24) if p.isdecimal() else p for p in re.split(r"(\d+)", str(path))])
+
+
+def is_own_output(path: Path) -> bool:
+    """People rename views and reports, and may give a trace such a name, so only the content tells."""
+    if is_own_report(_head(path)):
+        return True
+    with suppress(LayerTrackError):
+        read_record(path)
+        return True
+    return False
+
+
+def subfolders_with_traces(folder: Path) -> list[Path]:
+    found = []
+    for place, inner, names in islice(os.walk(folder), _MOST_SUBFOLDERS):
+        relative = Path(place).relative_to(folder)
+        inner[:] = [name for name in inner if not name.startswith(".") and len(relative.parts) < _DEEPEST_SUBFOLDER]
+        paths = [Path(place, name) for name in sorted(names) if _CANDIDATE.match(name) and relative.parts]
+        # A view has its report beside it, which spares reading it to its end.
+        reported = {path.with_suffix("").with_suffix("") for path in paths}
+        tried = [path for path in paths if path not in reported and path.is_file()][:_MOST_FILES_TRIED]
+        if any(opens_like_a_trace(_head(path)) for path in tried):
+            found.append(relative)
+    return _in_order(found)
+
+
+def _head(path: Path) -> bytes:
+    with suppress(LayerTrackError, OSError), closing(plain_chunks(path)) as chunks:
+        return next(chunks, b"")[:HEAD_BYTES]
+    return b""
