@@ -1,9 +1,10 @@
-"""The skill as users get it: installed by the real `skills` CLI, or unpacked from an archive."""
+"""The skill as users get it: installed by the real `skills` CLI, exported as the README says, or unpacked from an archive."""
 
 import gzip
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -72,9 +73,15 @@ def shipped(repository):
     return contents(repository)
 
 
-@pytest.fixture(scope="module", params=[*AGENT_FOLDERS, "archive"])
+@pytest.fixture(scope="module", params=[*AGENT_FOLDERS, "export", "archive"])
 def installed(request, repository, tmp_path_factory):
     project = tmp_path_factory.mktemp("project")
+    git("init", cwd=project)
+    if request.param == "export":
+        command = re.search(r"^git -C CLONE .*\$PWD.*", (ROOT / "README.md").read_text(encoding="utf-8"), re.M)[0]
+        words = [word.replace("CLONE", str(repository)).replace("$PWD", str(project)) for word in shlex.split(command)]
+        git(*words[1:], cwd=project)
+        return project / AGENT_FOLDERS["claude-code"] / NAME
     if request.param == "archive":
         git("archive", f"--prefix={NAME}/", "--output", project / "skill.zip", "HEAD", cwd=repository)
         with zipfile.ZipFile(project / "skill.zip") as archive:
@@ -91,6 +98,12 @@ def test_install_holds_every_file_unchanged(installed, shipped):
     copy = contents(installed)
     assert sorted(copy) == sorted(shipped)
     assert [name for name in shipped if copy[name] != shipped[name]] == []
+
+
+def test_the_users_repository_records_the_files_and_not_a_link(installed, shipped):
+    git("add", "--force", installed.name, cwd=installed.parent)
+    listed = git("ls-files", "-z", installed.name, cwd=installed.parent)
+    assert set(filter(None, listed.split("\0"))) == {f"{NAME}/{name}" for name in shipped}
 
 
 def test_installed_copy_is_a_valid_skill(installed):

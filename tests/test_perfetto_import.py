@@ -1,4 +1,4 @@
-"""Outputs in the real Perfetto importer, which hides slices and binds flows wrongly without a word."""
+"""Outputs in the real Perfetto importer (v52), which hides overlapping slices and may bind flows wrongly."""
 
 import random
 from collections import Counter, defaultdict

@@ -37,7 +37,8 @@ def test_every_query_has_a_test():
         "Time per layer",
         "Kernels of one layer",
         "Original stream of a moved kernel",
-        "Hidden slices",
+        "Overlapping slices",
+        "All import errors",
     ]
 
 
@@ -75,9 +76,10 @@ def test_original_stream_of_a_moved_kernel(view):
     assert events == Counter(work.tid for work in TRACE.work)
 
 
-def test_hidden_slices(source, view):
+def test_overlapping_slices_and_import_errors(source, view):
     with Perfetto(source) as perfetto:
         (shown,) = perfetto.query("SELECT COUNT(*) AS n FROM slice WHERE category IN ('kernel', 'gpu_memcpy')")
-    errors = {row["name"]: row["value"] for row in ask(source, "Hidden slices")}
-    assert errors["slice_drop_overlapping_complete_event"] == len(TRACE.work) - shown["n"]
-    assert ask(view, "Hidden slices") == []
+    dropped = {"name": "slice_drop_overlapping_complete_event", "value": len(TRACE.work) - shown["n"]}
+    assert ask(source, "Overlapping slices") == [dropped]
+    assert dropped in ask(source, "All import errors")
+    assert ask(view, "All import errors") == []
