@@ -1,4 +1,4 @@
-"""The skill as users get it: installed by the real `skills` CLI, exported as the README says, or unpacked from an archive."""
+"""The skill as users get it: installed by the real `skills` CLI, exported with git, or unpacked from an archive."""
 
 import gzip
 import json
