@@ -9,7 +9,8 @@ import pytest
 from layertrack.trace import scanner, source
 from layertrack.trace.indexer import read_index
 from layertrack.trace.mend import Unmendable, mend_value
-from layertrack.trace.skip import Skipper
+from layertrack.trace.shapes import ShapeReader
+from layertrack.trace.takers import passing_over
 from support.faults import FAULTS, IN_NAMES, IN_VALUES, document, frame, kernel
 from support.perfetto import Perfetto
 from support.product import COMPACT, compact, compact_view, document_of, guides_of, labelled_view, restored
@@ -23,9 +24,9 @@ def value_in(event, key):
     return event["name"] if key == "name" else event["args"]["note"]
 
 
-def scan(chunks, skipper=None):
+def scan(chunks, shapes=None):
     """The mended document, the repairs and the events seen. Checks the offsets and the way back."""
-    reader = scanner.Scanner(chunks, skipper)
+    reader = scanner.Scanner(chunks, shapes)
     located = list(reader.events())
     mended = b"".join(reader.layout.mend.apply(chunks))
     assert b"".join(reader.layout.unmend.apply([mended])) == b"".join(chunks)
@@ -132,7 +133,9 @@ def test_inside_a_run_of_frames_that_is_passed_over(kind, key):
     data = document(*frames)
     at = data.index(frames[150])
     for cut in (0, *range(at, at + len(frames[150]), 17)):
-        whole, repairs, seen = scan([data[:cut], data[cut:]], Skipper({"python_function": "{}"}))
+        whole, repairs, seen = scan(
+            [data[:cut], data[cut:]], ShapeReader(lambda event: "frame", lambda event: passing_over("{}"))
+        )
         assert len(seen) < 150, "the run was parsed, so this tests nothing"
         assert [value_in(whole["traceEvents"][n], key) for n in (150, 151, 299)] == [fault.meant] * 3
         assert repairs == {name: 3 * count for name, count in fault.repairs.items()}

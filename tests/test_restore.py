@@ -2,11 +2,13 @@
 
 import gzip
 import hashlib
+import itertools
 import json
 import random
 
 import pytest
 
+from layertrack.cli import job
 from layertrack.trace import patch, rewrite
 from support.faults import document, kernel
 from support.product import (
@@ -154,12 +156,32 @@ def test_the_self_check_catches_a_wrong_writer(tmp_path, monkeypatch, flags, spo
     ],
     ids=["shorter", "same-size", "shifted", "longer"],
 )
-def test_a_source_that_changes_between_the_two_reads_gives_no_view(tmp_path, monkeypatch, change):
-    chunks, source = rewrite.mended_chunks, saved(tmp_path, scoped_bytes())
+@pytest.mark.parametrize(
+    ("script", "flags", "sound_reads"),
+    [(COMPACT, [], 0), (COMPACT, ["--salvage"], 0), (LABEL, ["--drop-python"], 0), (LABEL, ["--drop-python"], 1)],
+    ids=["whole", "salvaged", "before-cropping", "after-cropping"],
+)
+def test_a_source_that_changes_between_reads_gives_no_view(tmp_path, monkeypatch, change, script, flags, sound_reads):
+    data = scoped_bytes()[: -300 if "--salvage" in flags else None]
+    chunks, source, reads = rewrite.plain_chunks, saved(tmp_path, data), itertools.count()
 
-    def change_then_read(*arguments):
-        source.write_bytes(change(scoped_bytes()))
-        return chunks(*arguments)
+    def change_then_read(*arguments, **options):
+        if next(reads) == sound_reads:
+            source.write_bytes(change(data))
+        return chunks(*arguments, **options)
 
-    monkeypatch.setattr(rewrite, "mended_chunks", change_then_read)
-    assert "finish" in error_from(COMPACT, source)
+    monkeypatch.setattr(rewrite, "plain_chunks", change_then_read)
+    if "--salvage" in flags and change(data).startswith(data):  # its writer went on, and what was read still holds
+        run(script, source, *flags).succeeded()
+    else:
+        assert "changed while it was being read" in error_from(script, source, *flags)
+
+
+def test_the_self_check_reads_the_record_from_the_file(tmp_path, monkeypatch):
+    write_view = job.write_view
+
+    def spoil_the_record(index, base, edits, write):
+        return write_view(index, base, edits, lambda data: write(data.replace(b'"sha256": "', b'"sha256": "0')))
+
+    monkeypatch.setattr(job, "write_view", spoil_the_record)
+    assert "self-check failed" in error_from(COMPACT, saved(tmp_path, scoped_bytes()))

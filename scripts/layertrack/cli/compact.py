@@ -26,7 +26,7 @@ from layertrack.evidence.model import Findings
 from layertrack.report.document import build_report
 from layertrack.report.summary import summary_json, summary_lines
 from layertrack.trace.publish import publishing, require_free
-from layertrack.trace.record import read_record, undone_chunks
+from layertrack.trace.record import read_record, undo
 from layertrack.view.lanes import assign_lanes
 from layertrack.view.rows import edits_for
 
@@ -90,8 +90,7 @@ def _restore(options: argparse.Namespace) -> Outcome:
     progress = Progress()
     try:
         with publishing() as files, files.writer(output, gzipped=output.name.lower().endswith(".gz")) as write:
-            for chunk in undone_chunks(view, record, partial(progress.show, "Restoring")):
-                write(chunk)
+            undo(view, record, write, partial(progress.show, "Restoring"))
     finally:
         progress.clear()
     line = f"Restored the source's uncompressed bytes to {output}. They match the recorded SHA-256."

@@ -15,11 +15,12 @@ from layertrack.errors import LayerTrackError, NotAWorkerTrace
 from layertrack.report.document import Report, report_json
 from layertrack.trace.crop import Keep, crop
 from layertrack.trace.digest import stored_sha256
+from layertrack.trace.edits import Edits
 from layertrack.trace.index import Gpu, TraceIndex
 from layertrack.trace.indexer import read_index
 from layertrack.trace.publish import publishing
-from layertrack.trace.record import read_record, undone_chunks
-from layertrack.trace.rewrite import Edits, base_of, write_view
+from layertrack.trace.record import Record, undo
+from layertrack.trace.rewrite import base_of, write_view
 from layertrack.trace.sniff import WANTED
 
 LARGE_FOR_A_BROWSER_BYTES = 500 * 10**6  # Perfetto needs about three times the JSON's size in memory
@@ -112,11 +113,11 @@ def deliver(
             base = crop(index, base, edits, keep, partial(progress.show, "Cropping"))
         with publishing() as files:
             with files.writer(targets.output, gzipped=targets.output.name.lower().endswith(".gz")) as write:
-                offset = write_view(index, base, edits, write).offset
-            _self_check(files.drafts[targets.output], offset, progress)
-            if offset > LARGE_FOR_A_BROWSER_BYTES:
+                record = write_view(index, base, edits, write)
+            _self_check(files.drafts[targets.output], record, progress)
+            if record.offset > LARGE_FOR_A_BROWSER_BYTES:
                 report["notes"].append(
-                    f"At {offset / 1e6:,.0f} MB of JSON the view may be too large for Perfetto in a browser. "
+                    f"At {record.offset / 1e6:,.0f} MB of JSON the view may be too large for Perfetto in a browser. "
                     "add_layer_track.py --keep-passes A-B and --drop-python make a smaller one."
                 )
             matched = "the source's bytes" if base.is_whole else "the kept part of the source"
@@ -134,10 +135,9 @@ def deliver(
         progress.clear()
 
 
-def _self_check(draft: Path, record_offset: int, progress: Progress) -> None:
+def _self_check(draft: Path, record: Record, progress: Progress) -> None:
     try:
-        for _ in undone_chunks(draft, read_record(draft, record_offset), partial(progress.show, "Checking")):
-            pass
+        undo(draft, record, on_progress=partial(progress.show, "Checking"))
     except LayerTrackError:
         raise LayerTrackError(
             "the self-check failed, so nothing was written. If the trace was still being written, let it finish "

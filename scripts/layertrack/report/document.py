@@ -9,7 +9,7 @@ from typing import Any
 from layertrack.evidence.model import Findings, Pass, short_name
 from layertrack.report.table import Measured, layer_groups, measure
 from layertrack.trace.index import Gpu, GpuEvent, RowId, TraceIndex
-from layertrack.trace.indexer import PROVENANCE
+from layertrack.trace.places import PROVENANCE
 from layertrack.view.guides import GuideRow
 from layertrack.view.lanes import hidden_on_own_stream
 from layertrack.view.rows import Lanes, lane_name

@@ -5,12 +5,14 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable
 
-from layertrack.errors import LayerTrackError
+from layertrack.errors import DamagedTrace, LayerTrackError, NotAWorkerTrace
+from layertrack.trace.edits import Edits, Moves
 from layertrack.trace.index import TraceIndex
-from layertrack.trace.indexer import ODD_EVENT, Event
+from layertrack.trace.indexer import ODD_EVENT
 from layertrack.trace.patch import Patch
-from layertrack.trace.rewrite import Base, Edits, mended_chunks
+from layertrack.trace.rewrite import Base, SourceChanged, mended_chunks
 from layertrack.trace.scanner import Scanner
+from layertrack.trace.shapes import Event
 from layertrack.trace.source import ShareDone
 
 Keep = Callable[[Event, int], bool]  # an event and its offset
@@ -18,18 +20,20 @@ Keep = Callable[[Event, int], bool]  # an event and its offset
 
 def crop(index: TraceIndex, base: Base, edits: Edits, keep: Keep, on_progress: ShareDone | None = None) -> Base:
     """Returns the smaller document, and shifts the edits to fit it."""
-    holes = _holes(index, keep, on_progress)
+    try:
+        holes = _holes(index, keep, on_progress)
+    except (DamagedTrace, NotAWorkerTrace):  # it was sound when it was indexed
+        raise SourceChanged from None
     patch, at, removed = Patch(), 0, [0]
     for start, end in holes:
         patch.add(start - at, end - start, b"")
         removed.append(removed[-1] + end - start)
         at = end
     starts = [start for start, _ in holes]
-    edits.moves = [
-        (offset - removed[before], size, tid, arg)
-        for offset, size, tid, arg in edits.moves
-        if not (before := bisect_right(starts, offset)) or holes[before - 1][1] <= offset
-    ]
+    moves, edits.moves = edits.moves, Moves()
+    for offset, place, inserts in moves:
+        if not (before := bisect_right(starts, offset)) or holes[before - 1][1] <= offset:
+            edits.moves.add(offset - removed[before], place, inserts)
     lost = removed[-1]
     return Base(
         patch.apply(base.chunks), base.events_end - lost, base.closing_brace - lost, base.size - lost, is_whole=False

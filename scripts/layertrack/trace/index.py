@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
+from layertrack.trace.places import Place
 from layertrack.trace.scanner import Layout
 from layertrack.trace.spool import Spool
 
@@ -41,7 +45,7 @@ class GpuEvent:
     category: str  # kernel, copy, annotation, sync, guide or other
     correlation: object
     offset: int
-    size: int
+    place: Place
     start_error_ns: int  # how far Perfetto's rounding moves each end
     end_error_ns: int
     module_path: str | None = None
@@ -64,12 +68,30 @@ class AutogradOp(NamedTuple):
     sequence_number: int | None
 
 
-class Flow(NamedTuple):
-    time_ns: int
-    id: object
-    binds_to_next: bool
-    offset: int
-    size: int
+@dataclass(slots=True, eq=False)
+class Flows:
+    """The flow events of one row, in columns."""
+
+    times_ns: list[int] = field(default_factory=list)
+    ids: list[object] = field(default_factory=list)
+    bind_to_next: list[bool] = field(default_factory=list)
+    offsets: array[int] = field(default_factory=lambda: array("q"))
+    places: list[Place] = field(default_factory=list)
+
+    def add(self, time_ns: int, flow_id: object, binds_to_next: bool, offset: int, place: Place) -> None:
+        self.times_ns.append(time_ns)
+        self.ids.append(flow_id)
+        self.bind_to_next.append(binds_to_next)
+        self.offsets.append(offset)
+        self.places.append(place)
+
+
+class BoundFlows(NamedTuple):
+    """The flow events of one row, and the slice that each binds to."""
+
+    offsets: array[int]
+    places: list[Place]
+    owners: list[GpuEvent | None]
 
 
 @dataclass(eq=False)
@@ -89,11 +111,16 @@ class Gpu:
     work: list[GpuEvent] = field(default_factory=list)  # kernels and copies, by start time
     implausible: list[GpuEvent] = field(default_factory=list)  # work at time zero, or of absurd length
     others: list[GpuEvent] = field(default_factory=list)
-    flows: list[tuple[Flow, GpuEvent]] = field(default_factory=list)  # each with the slice that it binds to
+    flows_by_row: list[BoundFlows] = field(default_factory=list)
     host_pid: RowId | None = None
 
     def stream_count(self) -> int:
         return len({event.stream for event in self.work})
+
+    def flows(self) -> Iterator[tuple[int, Place, GpuEvent]]:
+        """The offset and place of each flow event, with the slice that it binds to."""
+        for row in self.flows_by_row:
+            yield from compress(zip(*row, strict=True), row.owners)
 
 
 @dataclass(eq=False)
@@ -103,6 +130,7 @@ class TraceIndex:
     spool: Spool = field(default_factory=Spool)
     file_sha256: str = ""
     plain_sha256: str = ""
+    plain_size: int = 0  # of the bytes under that hash; a damaged file may not be read to its end
     origin_ns: int = 0
     event_count: int = 0  # every entry of traceEvents
     gpus: list[Gpu] = field(default_factory=list)

@@ -5,19 +5,21 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import closing, suppress
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from sys import intern
 
 from layertrack.errors import DamagedTrace, LayerTrackError
+from layertrack.trace import takers
 from layertrack.trace.annotations import AnnotationReader
 from layertrack.trace.assemble import assemble_gpus
+from layertrack.trace.digest import stored_sha256
 from layertrack.trace.index import (
     MODULE_PREFIX,
     AutogradOp,
-    Flow,
+    Flows,
     GpuEvent,
     Launch,
     Row,
@@ -27,15 +29,14 @@ from layertrack.trace.index import (
     TraceIndex,
 )
 from layertrack.trace.launches import join_launches
-from layertrack.trace.scanner import Scanner
-from layertrack.trace.skip import Skipper
+from layertrack.trace.places import PROVENANCE, place_of_size
+from layertrack.trace.scanner import Layout, Scanner
+from layertrack.trace.shapes import Event, Plan, ShapeReader
 from layertrack.trace.source import ShareDone, WrongChecksum, hashed, is_gzipped, plain_chunks
-from layertrack.trace.spool import Spool
+from layertrack.trace.threads import read_ahead
 from layertrack.trace.times import span_ns, to_ns
 
-Event = dict[str, Any]
 GUIDE_CATEGORY = "layer_guide"
-PROVENANCE = "_compact_gpu_track"
 PYTHON_FRAME = "python_function"
 GPU_CATEGORIES = {
     **dict.fromkeys(("kernel", "Kernel"), "kernel"),
@@ -61,6 +62,9 @@ _UNWANTED_NAMES = {
     "cpu_op": "(?=aten::){}",
     "cpu_instant_event": "{}",
 }
+_LAUNCH_FLOW = "ac2g"
+_FLOW_PHASES = ("s", "t", "f")
+_READ_BY_SHAPE = {*_UNWANTED_NAMES, *GPU_CATEGORIES, *LAUNCH_CATEGORIES, _LAUNCH_FLOW}
 _NO_ARGS: Event = {}
 
 
@@ -68,30 +72,33 @@ def read_index(
     path: Path, *, salvage: bool = False, will_rewrite: bool = False, on_progress: ShareDone | None = None
 ) -> TraceIndex:
     file_digest, plain_digest = hashlib.sha256(), hashlib.sha256()
-    plain = hashed(plain_chunks(path, file_digest=file_digest, on_progress=on_progress), plain_digest)
-    spool = Spool()
-    if will_rewrite and is_gzipped(path):
-        plain = spool.filled_from(plain)
-    skipper = Skipper(_UNWANTED_NAMES)
-    scanner = Scanner(plain, skipper)
-    builder = _Builder(TraceIndex(path, scanner.layout, spool))
+    index = TraceIndex(path, Layout())
+    builder = _Builder(index)
     try:
-        builder.read(scanner)
+        with closing(plain_chunks(path, file_digest=file_digest, on_progress=on_progress)) as stored:
+            plain = _counted(hashed(stored, plain_digest), index)
+            with read_ahead(index.spool.filled_from(plain) if will_rewrite and is_gzipped(path) else plain) as chunks:
+                builder.read(chunks)
     except WrongChecksum as damage:
         raise LayerTrackError(f"{damage}, so any event may be wrong. Copy or capture the trace again.") from None
     except DamagedTrace as damage:
-        if not scanner.layout.events_end:
+        if not index.layout.events_end:
             raise LayerTrackError(f"{damage}. No whole event comes before that: capture the trace again.") from None
         if not salvage:
             raise LayerTrackError(
                 f"{damage}. Capture it again, or pass --salvage to use the whole events before the damage."
             ) from None
-        scanner.layout.damage = str(damage)
-    index = builder.finish()
-    index.event_count += skipper.skipped
-    index.file_sha256 = _file_sha256(path) if scanner.layout.damage else file_digest.hexdigest()
+        index.layout.damage = str(damage)
+    builder.finish()
+    index.file_sha256 = stored_sha256(path) if index.layout.damage else file_digest.hexdigest()
     index.plain_sha256 = plain_digest.hexdigest()
     return index
+
+
+def _counted(chunks: Iterable[bytes], index: TraceIndex) -> Iterator[bytes]:
+    for chunk in chunks:
+        index.plain_size += len(chunk)
+        yield chunk
 
 
 def row_of(event: Event) -> Row:
@@ -107,27 +114,19 @@ def _row_id(value: object) -> RowId:
     raise TypeError(value)
 
 
-def _file_sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
 class _Builder:
     def __init__(self, index: TraceIndex) -> None:
         self.index = index
         self.slices: defaultdict[RowId, list[GpuEvent]] = defaultdict(list)
-        self.flows: defaultdict[Row, list[Flow]] = defaultdict(list)
+        self.flows: defaultdict[Row, Flows] = defaultdict(Flows)
         self.devices: dict[RowId, RowId] = {}
         self.link_ends: dict[tuple[RowId, object, str], tuple[Row, int]] = {}
-        self.names: dict[str, str] = {}
         self.annotations = AnnotationReader()
+        self.shapes = ShapeReader(_kind_of, self._plan_for)
         self.is_numbered: dict[str, bool] = {}
         self.earliest_host_ns: list[int] = []
 
-    def read(self, scanner: Scanner) -> None:
+    def read(self, chunks: Iterable[bytes]) -> None:
         handlers: dict[object, Callable[[Event, int, int], None]] = {
             PYTHON_FRAME: self._python_frame,
             "cpu_op": self._operator,
@@ -140,6 +139,8 @@ class _Builder:
             **dict.fromkeys(LAUNCH_CATEGORIES, self._launch),
         }
         handler_for, other, rows = handlers.get, self._other, self.index.rows
+        scanner = Scanner(chunks, self.shapes)
+        self.index.layout = scanner.layout
         for event, start, end in scanner.events():
             self.index.event_count += 1
             try:
@@ -150,13 +151,36 @@ class _Builder:
                 if isinstance(category, str) and category in GPU_CATEGORIES and "tid" in event:
                     self.index.unreadable_events[category] += 1
 
-    def finish(self) -> TraceIndex:
+    def _plan_for(self, sample: Event) -> Plan | None:
+        """None where such events need more than their taker does."""
+        category, pid, args = sample["cat"], sample.get("pid"), sample.get("args")
+        if category in _UNWANTED_NAMES:
+            return takers.passing_over(_UNWANTED_NAMES[category])
+        if not (isinstance(pid, int | str) and isinstance(sample.get("tid"), int | str)):
+            return None
+        if category == _LAUNCH_FLOW:
+            is_flow = sample.get("ph") in _FLOW_PHASES and "args" not in sample
+            return takers.flows(self.index, sample, self.flows) if is_flow else None
+        if sample.get("ph") != "X" or type(args) is not dict:
+            return None
+        if category in LAUNCH_CATEGORIES:
+            return takers.launches(sample, self._thread(sample))
+        is_plain = self.annotations.plain_keys.issuperset(args) and PROVENANCE not in args
+        if is_plain and pid in self.slices and (pid in self.devices or "device" not in args):
+            return takers.gpu_slices(self.index, pid, GPU_CATEGORIES[category], self.slices[pid])
+        return None
+
+    def finish(self) -> None:
         index = self.index
+        index.event_count += self.shapes.events_read
         for pid, tid in [row for row in index.rows if bytes in map(type, row)]:
             with suppress(*ODD_EVENT):
                 index.rows.add((_row_id(pid), _row_id(tid)))
         for thread in index.threads.values():
             thread.launches.sort(key=attrgetter("start_ns"))
+            if waits_ns := [launch.end_ns for launch in thread.launches if "Synchronize" in launch.name]:
+                until, pid = index.synchronized_until_ns, thread.row[0]
+                until[pid] = max(until.get(pid, 0), *waits_ns)
             thread.scopes.sort(key=lambda scope: (scope.start_ns, -scope.end_ns))
             thread.backward_ops.sort(key=lambda op: (op.start_ns, -op.end_ns))
         for (pid, flow_id, phase), forward in self.link_ends.items():
@@ -171,7 +195,6 @@ class _Builder:
             starts += [launch.start_ns for launch in thread.launches[:1]]
             starts += [scope.start_ns for scope in thread.scopes[:1]]
         index.origin_ns = min(starts, default=0)
-        return index
 
     def _thread(self, event: Event) -> Thread:
         thread = self.index.threads.get((event["pid"], event["tid"]))
@@ -179,10 +202,6 @@ class _Builder:
             row = row_of(event)
             thread = self.index.threads.setdefault(row, Thread(row))
         return thread
-
-    def _name(self, name: object) -> str:
-        text = name if isinstance(name, str) else str(name)
-        return self.names.setdefault(text, text)
 
     def _nothing(self, event: Event, start: int, end: int) -> None:
         pass
@@ -197,7 +216,7 @@ class _Builder:
 
     def _annotation(self, event: Event, start: int, end: int) -> None:
         start_ns = to_ns(event["ts"])
-        self._thread(event).scopes.append(Scope(start_ns, start_ns + to_ns(event["dur"]), self._name(event["name"])))
+        self._thread(event).scopes.append(Scope(start_ns, start_ns + to_ns(event["dur"]), _name(event["name"])))
 
     def _operator(self, event: Event, start: int, end: int) -> None:
         name = event["name"]
@@ -224,13 +243,10 @@ class _Builder:
 
     def _launch(self, event: Event, start: int, end: int) -> None:
         args = event.get("args") or _NO_ARGS
-        thread, name, start_ns = self._thread(event), self._name(event["name"]), to_ns(event["ts"])
-        kernel = self._name(args["kernel"]) if "kernel" in args else None
+        thread, name, start_ns = self._thread(event), _name(event["name"]), to_ns(event["ts"])
+        kernel = _name(args["kernel"]) if "kernel" in args else None
         end_ns = start_ns + to_ns(event.get("dur", 0))
         thread.launches.append(Launch(start_ns, end_ns, thread.row, name, _correlation(args), kernel, start, []))
-        if "Synchronize" in name:
-            until, pid = self.index.synchronized_until_ns, thread.row[0]
-            until[pid] = max(until.get(pid, 0), end_ns)
 
     def _slice(self, event: Event, start: int, end: int) -> None:
         if event["ph"] != "X":
@@ -244,13 +260,13 @@ class _Builder:
         record = GpuEvent(
             start_ns,
             end_ns,
-            self._name(event.get("name", "")),
+            _name(event.get("name", "")),
             pid,
             tid,
             GPU_CATEGORIES.get(event.get("cat") or "", "other"),
             _correlation(args),
             start,
-            end - start,
+            place_of_size(end - start),
             start_error_ns,
             end_error_ns,
         )
@@ -262,11 +278,10 @@ class _Builder:
 
     def _other(self, event: Event, start: int, end: int) -> None:
         phase = event["ph"]
-        if phase in ("s", "t", "f"):
+        if phase in _FLOW_PHASES:
             if (event["pid"], event["tid"]) not in self.index.threads:
-                binds_to_next = phase == "f" and event.get("bp") != "e"
-                flow = Flow(to_ns(event["ts"]), event.get("id"), binds_to_next, start, end - start)
-                self.flows[row_of(event)].append(flow)
+                flows, place = self.flows[row_of(event)], place_of_size(end - start)
+                flows.add(to_ns(event["ts"]), event.get("id"), takers.binds_to_next_slice(event), start, place)
         elif phase == "M":
             self._metadata(event)
         elif phase == "X":
@@ -286,6 +301,20 @@ class _Builder:
         elif name in ("process_name", "process_labels"):
             pid, names = row_of(event)[0], self.index.process_names
             names[pid] = " ".join([names.get(pid, ""), *map(str, args.values())])
+
+
+def _kind_of(event: Event) -> Hashable:
+    """Events of one kind are written alike. Kernels and flows of all rows are one kind."""
+    category, args = event.get("cat"), event.get("args") or ()
+    # Lists of shapes differ from operator to operator, and one with a sequence number is wanted.
+    if category not in _READ_BY_SHAPE or "Input Dims" in args or "Sequence number" in args:
+        return None
+    row = None if category in GPU_CATEGORIES or category == _LAUNCH_FLOW else event.get("tid")
+    return category, event.get("ph"), event.get("pid"), row, len(event), *args
+
+
+def _name(name: object) -> str:
+    return intern(str(name))
 
 
 def _correlation(args: Event) -> object:

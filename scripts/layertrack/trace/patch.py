@@ -6,7 +6,7 @@ import base64
 import json
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import repeat
+from itertools import chain, repeat
 
 _BLOCK_SPLICES = 20_000
 
@@ -16,44 +16,59 @@ class Patch:
 
     def __init__(self, blocks: Iterable[str] = ()) -> None:
         self._blocks = list(blocks)
-        self._open: list[tuple[int, int, bytes]] = []
+        self._keeps: list[int] = []  # these three hold the splices that are in no block yet
+        self._drops: list[int] = []
+        self._inserts: list[bytes] = []
+        self._kept_since = 0
 
     def add(self, keep: int, drop: int, insert: bytes) -> None:
-        self._open.append((keep, drop, insert))
-        if len(self._open) >= _BLOCK_SPLICES:
+        self.extend([keep], [drop], [insert])
+
+    def extend(self, keeps: Iterable[int], drops: Iterable[int], inserts: Iterable[bytes], then_keep: int = 0) -> None:
+        first = len(self._keeps)
+        self._keeps += keeps
+        self._drops += drops
+        self._inserts += inserts
+        if first < len(self._keeps):
+            self._keeps[first] += self._kept_since
+            self._kept_since = 0
+        self._kept_since += then_keep
+        while len(self._keeps) >= _BLOCK_SPLICES:
             self._pack()
 
     def blocks(self) -> list[str]:
-        self._pack()
+        if self._keeps:
+            self._pack()
         return self._blocks
 
     def _pack(self) -> None:
-        if self._open:
-            keeps, drops, inserts = zip(*self._open, strict=True)
-            texts = list(map(bytes.decode, inserts, repeat("latin-1")))
-            columns = json.dumps([keeps, drops, texts], separators=(",", ":"))
-            self._blocks.append(base64.b64encode(zlib.compress(columns.encode(), 1)).decode())
-            self._open = []
-
-    def _splices(self) -> Iterator[tuple[int, int, str]]:
-        for block in self.blocks():
-            yield from zip(*json.loads(zlib.decompress(base64.b64decode(block))), strict=True)
+        block = slice(_BLOCK_SPLICES)
+        texts = list(map(bytes.decode, self._inserts[block], repeat("latin-1")))
+        columns = json.dumps([self._keeps[block], self._drops[block], texts], separators=(",", ":"))
+        self._blocks.append(base64.b64encode(zlib.compress(columns.encode(), 1)).decode())
+        del self._keeps[block], self._drops[block], self._inserts[block]
 
     def apply(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        splices = self._splices()
-        pending = next(splices, None)
+        chunks = iter(chunks)
+        chunk, size = b"", 0
         at = 0  # the next byte to keep; beyond the chunk while a drop is under way
+        pieces: list[bytes] = []
+        for keep, drop, insert in chain.from_iterable(map(_unpacked, self.blocks())):
+            end = at + keep
+            while end > size:
+                yield b"".join([*pieces, chunk[at:]])
+                if (following := next(chunks, None)) is None:
+                    return
+                at, end = max(at - size, 0), end - size
+                chunk, size, pieces = following, len(following), []
+            pieces += (chunk[at:end], insert)
+            at = end + drop
+        yield b"".join([*pieces, chunk[at:]])
         for chunk in chunks:
-            pieces: list[bytes] = []
-            size = len(chunk)
-            while pending:
-                keep, drop, insert = pending
-                if at + keep > size:
-                    pending = keep - max(size - at, 0), drop, insert
-                    break
-                pieces += (chunk[at : at + keep], insert.encode("latin-1"))
-                at += keep + drop
-                pending = next(splices, None)
-            pieces.append(chunk[at:])
-            at = max(at - size, 0)
-            yield b"".join(pieces)
+            at, size = max(at - size, 0), len(chunk)
+            yield chunk[at:]
+
+
+def _unpacked(block: str) -> Iterator[tuple[int, int, bytes]]:
+    keeps, drops, texts = json.loads(zlib.decompress(base64.b64decode(block)))
+    return zip(keeps, drops, map(str.encode, texts, repeat("latin-1")), strict=True)

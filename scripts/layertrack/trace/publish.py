@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import os
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from layertrack.errors import LayerTrackError
-from layertrack.trace.source import GZIP_FORMAT
-
-GZIP_LEVEL = 3  # the last of zlib's fast levels
+from layertrack.trace.packing import Write, gzipping
 
 
 def require_free(paths: Iterable[Path]) -> None:
@@ -37,16 +34,11 @@ class Publication:
         self.drafts: dict[Path, Path] = {}
 
     @contextmanager
-    def writer(self, target: Path, *, gzipped: bool = False) -> Iterator[Callable[[bytes], object]]:
+    def writer(self, target: Path, *, gzipped: bool = False) -> Iterator[Write]:
         draft = self.drafts[target] = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.part")
         try:
-            with draft.open("xb") as file:
-                if gzipped:
-                    packer = zlib.compressobj(GZIP_LEVEL, wbits=GZIP_FORMAT)
-                    yield lambda data: file.write(packer.compress(data))
-                    file.write(packer.flush())
-                else:
-                    yield file.write
+            with draft.open("xb") as file, gzipping(file.write) if gzipped else nullcontext(file.write) as write:
+                yield write
         except OSError as error:
             raise LayerTrackError(
                 f"cannot write {target}: {error.strerror}. Free some space, or choose another folder with --output."

@@ -13,8 +13,10 @@ from itertools import count
 from pathlib import Path
 
 from layertrack.errors import DamagedTrace, LayerTrackError
+from layertrack.trace.packing import Write
 from layertrack.trace.patch import Patch
-from layertrack.trace.source import ShareDone, first_bytes, is_gzipped, plain_chunks
+from layertrack.trace.source import ShareDone, is_gzipped, plain_chunks
+from layertrack.trace.threads import read_ahead
 
 FORMAT = 1
 KEY = "layer_track"
@@ -23,59 +25,77 @@ _TRAILER_BYTES = 96
 _CHANGED = "It was changed after it was written; use the source, or an untouched copy."
 
 
-@dataclass
+@dataclass(frozen=True)
 class Record:
     restorable: bool
     sha256: str
     patches: list[Patch]  # applied in order to the bytes before the record
     offset: int
-
-    def encode(self, taken_keys: Collection[str]) -> bytes:
-        """This closes the document. A view of a view keeps the earlier record under its own key."""
-        names = (KEY if number == 1 else f"{KEY}_{number}" for number in count(1))
-        key = next(name for name in names if name not in taken_keys)
-        fields = {
-            "format": FORMAT,
-            "restorable": self.restorable,
-            "sha256": self.sha256,
-            "undo": [patch.blocks() for patch in self.patches],
-            "record_offset": self.offset,
-        }
-        return f',\n"{key}": {json.dumps(fields)}}}\n'.encode()
+    text: bytes  # all that the view holds from there on
 
 
-def read_record(path: Path, offset: int | None = None) -> Record:
+def new_record(
+    sha256: str, patches: list[Patch], offset: int, *, restorable: bool, taken_keys: Collection[str]
+) -> Record:
+    """Its text closes the document. A view of a view keeps the earlier record under its own key."""
+    names = (KEY if number == 1 else f"{KEY}_{number}" for number in count(1))
+    key = next(name for name in names if name not in taken_keys)
+    fields = {
+        "format": FORMAT,
+        "restorable": restorable,
+        "sha256": sha256,
+        "undo": [patch.blocks() for patch in patches],
+        "record_offset": offset,
+    }
+    # Read back from the text, so that the self-check uses just what --restore would.
+    return _parsed(f',\n"{key}": {json.dumps(fields)}}}\n'.encode(), "the view")
+
+
+def read_record(path: Path) -> Record:
     try:
-        if offset is None:
-            if not (trailer := _TRAILER.search(_last_bytes(path))):
-                raise LayerTrackError(
-                    f"{path.name} does not end with a restore record. Pass an unchanged output of "
-                    "add_layer_track.py or compact_gpu_tracks.py."
-                )
-            offset = int(trailer[1])
-        (fields,) = json.loads(b"{" + _bytes_from(path, offset)[1:]).values()
-        if fields["format"] != FORMAT:
-            raise LayerTrackError(f"{path.name} was written by a newer release. Update the skill to restore it.")
-        return Record(fields["restorable"], fields["sha256"], list(map(Patch, fields["undo"])), offset)
+        if not (trailer := _TRAILER.search(_last_bytes(path))):
+            raise LayerTrackError(
+                f"{path.name} does not end with a restore record. Pass an unchanged output of "
+                "add_layer_track.py or compact_gpu_tracks.py."
+            )
+        return _parsed(_bytes_from(path, int(trailer[1])), path.name)
     except (ValueError, KeyError, TypeError, RecursionError, DamagedTrace):
         raise LayerTrackError(f"the restore record in {path.name} cannot be read. {_CHANGED}") from None
 
 
-def undone_chunks(path: Path, record: Record, on_progress: ShareDone | None = None) -> Iterator[bytes]:
-    """Undo every splice. Raises after the last chunk unless the result has the recorded hash."""
+def _parsed(text: bytes, view_name: str) -> Record:
+    (fields,) = json.loads(b"{" + text[1:]).values()
+    if fields["format"] != FORMAT:
+        raise LayerTrackError(f"{view_name} was written by a newer release. Update the skill to restore it.")
+    patches = list(map(Patch, fields["undo"]))
+    return Record(fields["restorable"], fields["sha256"], patches, fields["record_offset"], text)
+
+
+def undo(path: Path, record: Record, write: Write | None = None, on_progress: ShareDone | None = None) -> None:
+    """Undo every splice. Raises at the end unless the view ends with this record and the result has its hash."""
     digest = hashlib.sha256()
-    with closing(plain_chunks(path, on_progress=on_progress)) as stored:
-        chunks: Iterable[bytes] = first_bytes(stored, record.offset)
+    ending: list[bytes] = []
+    with closing(plain_chunks(path, on_progress=on_progress)) as stored, read_ahead(stored) as whole:
+        chunks = _before(whole, record.offset, ending)
         for patch in record.patches:
             chunks = patch.apply(chunks)
         try:
             for chunk in chunks:
                 digest.update(chunk)
-                yield chunk
+                if write:
+                    write(chunk)
         except (ValueError, TypeError, AttributeError, zlib.error):
             raise LayerTrackError(f"the restore record in {path.name} is damaged. {_CHANGED}") from None
-    if digest.hexdigest() != record.sha256:
-        raise LayerTrackError(f"undoing the splices in {path.name} does not give the recorded hash. {_CHANGED}")
+    if digest.hexdigest() != record.sha256 or b"".join(ending) != record.text:
+        raise LayerTrackError(f"undoing the changes in {path.name} does not give the recorded hash. {_CHANGED}")
+
+
+def _before(chunks: Iterable[bytes], offset: int, rest: list[bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        if offset < len(chunk):
+            rest.append(chunk[offset:])
+        yield chunk[:offset]
+        offset = max(offset - len(chunk), 0)
 
 
 def _last_bytes(path: Path) -> bytes:
@@ -92,8 +112,7 @@ def _bytes_from(path: Path, offset: int) -> bytes:
         with path.open("rb") as file:
             file.seek(min(offset, path.stat().st_size))
             return file.read()
-    pieces = []
-    for chunk in plain_chunks(path):
-        pieces.append(chunk[max(offset, 0) :])
-        offset -= len(chunk)
-    return b"".join(pieces)
+    rest: list[bytes] = []
+    for _ in _before(plain_chunks(path), offset, rest):
+        pass
+    return b"".join(rest)

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from layertrack.errors import DamagedTrace, NotAWorkerTrace
 from layertrack.trace.mend import MAX_NESTING, Repair, TooDeep, Unmendable, mend_value, mended, skip_space
 from layertrack.trace.patch import Patch
-from layertrack.trace.skip import Skipper
+from layertrack.trace.shapes import ShapeReader
 from layertrack.trace.sniff import WANTED, require_json
 from layertrack.trace.source import WrongChecksum
 
@@ -57,8 +57,8 @@ class Layout:
 
 
 class Scanner:
-    def __init__(self, chunks: Iterable[bytes], skipper: Skipper | None = None) -> None:
-        self._skipper = skipper
+    def __init__(self, chunks: Iterable[bytes], shapes: ShapeReader | None = None) -> None:
+        self._shapes = shapes
         self.layout = Layout()
         self._windows = (chunk[at : at + WINDOW_BYTES] for chunk in chunks for at in range(0, len(chunk), WINDOW_BYTES))
         self._text = ""
@@ -146,7 +146,7 @@ class Scanner:
 
     def _sound_events(self) -> Iterator[Located]:
         """The fast path: plain ASCII events that need no repair, each followed by another."""
-        next_event, skipper, layout = _NEXT_EVENT.match, self._skipper, self.layout
+        next_event, shapes, layout = _NEXT_EVENT.match, self._shapes, self.layout
         while self._text.startswith("{", self._at):
             self._fill(2 * _LOOKAHEAD_BYTES)
             text, at, base = self._text, self._at, self._base + self._shift
@@ -160,8 +160,8 @@ class Scanner:
                         return
                     yield event, base + at, base + end
                     layout.events_end, start, at = base + end, at, separator.end()
-                    if skipper and event.get("cat") in skipper.categories:
-                        at = skipper.skip(event, text, start, at)
+                    if shapes and (read_to := shapes.read_on(event, text, start, at, base)) > at:
+                        at = read_to
                         layout.events_end = base + text.rindex("}", 0, at) + 1
                     if at > refill_at:
                         break

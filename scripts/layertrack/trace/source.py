@@ -11,9 +11,10 @@ from typing import Protocol
 
 from layertrack.errors import DamagedTrace, LayerTrackError
 
-CHUNK_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 20  # large enough for a helper thread to pay
+_PACKED_BYTES = 1 << 17  # zlib copies the input that a call leaves over
 GZIP_MAGIC = b"\x1f\x8b"
-GZIP_FORMAT = 31  # zlib's wbits for a gzip wrapper
+_GZIP_FORMAT = 31  # zlib's wbits for a gzip wrapper
 ShareDone = Callable[[float], None]
 
 
@@ -77,14 +78,14 @@ def _corrupt_gzip(error: zlib.error, place: int) -> DamagedTrace:
 
 
 def _gunzip(stored: Iterable[bytes]) -> Iterator[bytes]:
-    member, read = zlib.decompressobj(GZIP_FORMAT), 0
-    for data in stored:
+    member, read = zlib.decompressobj(_GZIP_FORMAT), 0
+    for data in (chunk[at : at + _PACKED_BYTES] for chunk in stored for at in range(0, len(chunk), _PACKED_BYTES)):
         read += len(data)
         while True:
             if member.eof:
                 if not (data := data.lstrip(b"\0")):  # gzip allows padding after a member
                     break
-                member = zlib.decompressobj(GZIP_FORMAT)
+                member = zlib.decompressobj(_GZIP_FORMAT)
             before = member.copy()
             try:
                 plain = member.decompress(data, CHUNK_BYTES)

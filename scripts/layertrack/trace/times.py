@@ -8,6 +8,7 @@ from typing import Any
 _LARGEST_EXPONENT = 30  # far beyond any clock, and small enough for a float
 _EXACT_NS = 2**42 * 1000  # below this a double keeps every nanosecond
 _LARGEST = 10**_LARGEST_EXPONENT
+PLAIN_TIME = r"(?:[1-9][0-9]{0,19}|0)(?:\.[0-9]{1,3}|)"
 
 
 def to_ns(microseconds: object) -> int:
@@ -30,7 +31,7 @@ def to_ns(microseconds: object) -> int:
         raise ValueError(microseconds) from None
 
 
-def drawn_ns(microseconds: int | bytes | str) -> int:
+def drawn_ns(microseconds: float | bytes | str) -> int:
     """The value that Perfetto imports: it goes through a double unless the number is whole."""
     if type(microseconds) is int:
         return microseconds * 1000
@@ -48,6 +49,13 @@ def span_ns(ts: Any, dur: Any) -> tuple[int, int, int, int]:
         return start_ns, start_ns + length_ns, 0, 0
     start_error_ns = drawn_ns(ts) - start_ns
     return start_ns, start_ns + length_ns, start_error_ns, start_error_ns + drawn_ns(dur) - length_ns
+
+
+def plain_time_ns(text: str) -> tuple[int, int]:
+    """A time that matches PLAIN_TIME, and how far Perfetto's rounding moves it."""
+    whole, _, fraction = text.partition(".")
+    time_ns = int(whole + fraction.ljust(3, "0"))
+    return time_ns, drawn_ns(time_ns / 1000) - time_ns if time_ns >= _EXACT_NS and fraction else 0
 
 
 def microsecond_text(time_ns: int) -> str:

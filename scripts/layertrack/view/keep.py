@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from layertrack.evidence.model import Pass
 from layertrack.trace.crop import Keep
 from layertrack.trace.index import RowId, TraceIndex
-from layertrack.trace.indexer import PYTHON_FRAME, Event, row_of
+from layertrack.trace.indexer import PYTHON_FRAME, row_of
+from layertrack.trace.shapes import Event
 from layertrack.trace.times import to_ns
 
 
@@ -53,7 +54,7 @@ def _in_passes(index: TraceIndex, passes: list[Pass]) -> Keep:
             if kept and event.launch:
                 calls.append(event.launch)
         verdicts.update((event.offset, True) for found in passes if found.pid == gpu.pid for event in found.work())
-        verdicts.update((flow.offset, verdicts[event.offset]) for flow, event in gpu.flows)
+        verdicts.update((offset, verdicts[event.offset]) for offset, _, event in gpu.flows())
         for call in calls:
             spans[call.thread[0]].append((call.start_ns, call.end_ns))
     for found in passes:

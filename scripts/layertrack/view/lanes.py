@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from layertrack.errors import Refusal
 from layertrack.evidence.model import is_communication, short_name
@@ -13,6 +14,7 @@ from layertrack.trace.times import microsecond_text
 
 # Where a replay hands its chain from stream to stream, a kernel may start before the last one ends.
 _HAND_OVER_SHARE = 0.4
+_START = attrgetter("start_ns")
 Clashes = dict[GpuEvent, list[GpuEvent]]
 
 
@@ -34,7 +36,7 @@ def clash(earlier: GpuEvent, later: GpuEvent) -> bool:
 
 
 def hidden_on_own_stream(gpu: Gpu) -> int:
-    """How many events Perfetto drops from the source: those that partly overlap another on their row."""
+    """How many events partly overlap another on their row. Perfetto stacks them, or hid them before v57."""
     open_ends: defaultdict[RowId, list[int]] = defaultdict(list)
     hidden = 0
     for event in gpu.work:
@@ -58,7 +60,7 @@ def assign_lanes(gpu: Gpu, limit: int, index: TraceIndex) -> list[list[GpuEvent]
             break
     else:
         lanes = _squeeze(gpu.work, lanes, limit)
-    ordered = [sorted(lane, key=lambda event: event.start_ns) for lane in lanes if lane]
+    ordered = [sorted(lane, key=_START) for lane in lanes if lane]
     return sorted(ordered, key=len, reverse=True)
 
 
@@ -66,6 +68,9 @@ def _find_clashes(gpu: Gpu, limit: int, index: TraceIndex) -> Clashes:
     clashes: Clashes = {}
     running: list[GpuEvent] = []
     for event in gpu.work:
+        if len(running) == 1 and not clash(running[0], event):  # by far the most common case
+            running[0] = event
+            continue
         running = [other for other in running if clash(other, event)]
         if running:
             if len(running) >= limit:
@@ -85,11 +90,13 @@ def _too_many_at_once(gpu: Gpu, events: list[GpuEvent], limit: int, index: Trace
         if (needed := max(needed, len(running))) > 1000:
             break
     time_ns = events[-1].start_ns
-    listed = "".join(f"\n  stream {event.stream}: {short_name(event.name)}" for event in events[:12])
     return Refusal(
-        f"GPU {gpu.pid} runs {len(events)} events at once at {index.relative_ms(time_ns):,.3f} ms "
-        f"(ts {microsecond_text(time_ns)}), so {limit} lane(s) would hide some:{listed}\n"
-        f"Pass --max-gpu-lanes {needed} or more, or leave it off add_layer_track.py to label without compaction."
+        [
+            f"GPU {gpu.pid} runs {len(events)} events at once at {index.relative_ms(time_ns):,.3f} ms "
+            f"(ts {microsecond_text(time_ns)}), so {limit} {'lane' if limit == 1 else 'lanes'} would hide some:",
+            *(f"  stream {event.stream}: {short_name(event.name)}" for event in events[:12]),
+            f"Pass --max-gpu-lanes {needed} or more, or leave it off add_layer_track.py to label without compaction.",
+        ]
     )
 
 
@@ -119,12 +126,12 @@ def _pack(work: list[GpuEvent], clashes: Clashes, *, scattered: bool, apart: boo
                 else:
                     lane.events.append(event)
                     lane_of[event] = lane
-        groups = [(kind, sorted(events, key=lambda e: e.start_ns)) for kind, events in spilled.items() if events]
+        groups = [(kind, sorted(events, key=_START)) for kind, events in spilled.items() if events]
     return [lane.events for lane in lanes]
 
 
 def _mostly_communication(events: list[GpuEvent]) -> bool:
-    return 2 * sum(is_communication(event.name) for event in events) >= len(events)
+    return 2 * sum(map(is_communication, map(attrgetter("name"), events))) >= len(events)
 
 
 def _flat_strand(events: list[GpuEvent], clashes: Clashes) -> tuple[list[GpuEvent], list[GpuEvent]]:

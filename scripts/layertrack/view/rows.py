@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from itertools import islice
 
 from layertrack.evidence.model import EXACT_METHODS
+from layertrack.trace.edits import Edits
 from layertrack.trace.index import Gpu, GpuEvent, Row, RowId, TraceIndex
 from layertrack.trace.indexer import GUIDE_CATEGORY
-from layertrack.trace.rewrite import Edits
 from layertrack.view.guides import ROW_PREFIX, GuideRow
 from layertrack.view.lanes import nesting_rows
 
@@ -82,11 +82,12 @@ def _compact(
     for (name, events), tid in zip(moved_rows, tids[len(guide_rows) :], strict=True):
         edits.add_row(gpu.pid, tid, name, tid)
         for event in events:
-            tid_of[event] = tid
-            edits.move(event.offset, event.size, tid, gpu.pid, event.stream, layer_of.get(event))
-    for flow, event in gpu.flows:
+            edits.move(event.offset, event.place, tid, gpu.pid, event.stream, layer_of.get(event))
+        if gpu.flows_by_row:
+            tid_of.update(dict.fromkeys(events, tid))
+    for offset, place, event in gpu.flows():
         if event in tid_of:
-            edits.move(flow.offset, flow.size, tid_of[event], gpu.pid, event.stream)
+            edits.move(offset, place, tid_of[event], gpu.pid, event.stream)
 
 
 def _earlier_guide_rows(index: TraceIndex, gpu: Gpu) -> list[NamedRow]:
