@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from support.product import LABEL, compact_view, label, labelled_view, run
+from support.product import COMPACT, LABEL, compact_view, label, labelled_view, run
 from support.reading import saved, scoped_bytes
 
 
@@ -16,7 +16,7 @@ def source(tmp_path, monkeypatch):
     return path
 
 
-@pytest.mark.parametrize(("script", "word"), [(LABEL, "layers")])
+@pytest.mark.parametrize(("script", "word"), [(LABEL, "layers"), (COMPACT, "compact")])
 def test_a_final_slash_makes_a_folder(source, script, word):
     run(script, source, "--output", "new/views/").succeeded()
     assert (source.parent / "new" / "views" / f"rank0.{word}.trace.json").is_file()
@@ -53,7 +53,7 @@ def test_a_name_may_start_with_a_tilde(source):
 def test_subfolders_that_hold_traces_are_named(source, tmp_path):
     for name in ("runs/iteration_10/rank0.json.gz", "runs/bench/2/TP-0.json.gz"):
         (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_bytes(gzip.compress(source.read_bytes()))
+        (tmp_path / name).write_bytes(gzip.compress(b'{"notes": "%b", ' % (b"x" * 9000) + source.read_bytes()[1:]))
     for name in ("model", "views"):
         (tmp_path / "runs" / name).mkdir()
     (tmp_path / "runs" / "model" / "config.json").write_text('{"num_hidden_layers": 4}')

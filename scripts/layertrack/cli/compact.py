@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from layertrack.cli.console import Progress
-from layertrack.cli.flags import Parser, at_least, path, run_command
+from layertrack.cli.flags import Parser, at_least, output_path, path, run_command
 from layertrack.cli.job import (
     Outcome,
     chosen_gpus,
@@ -39,7 +39,7 @@ def build_parser() -> Parser:
     )
     add = parser.add_argument
     add("--trace", required=True, type=path, metavar="FILE", help=".json or .json.gz")
-    add("--output", type=path, metavar="PATH", help="default: NAME.compact.trace.json[.gz] beside the source")
+    add("--output", type=output_path, metavar="PATH", help="default: NAME.compact.trace.json[.gz] beside the source")
     add("--max-gpu-lanes", type=at_least(1), default=10, metavar="N", help="lanes for each GPU (default 10)")
     add("--pid", help="only the GPU with this pid")
     add("--device", metavar="N", help="only the GPU with this device index")

@@ -11,14 +11,15 @@ from pathlib import Path
 
 from layertrack.errors import LayerTrackError
 from layertrack.trace.record import read_record
-from layertrack.trace.sniff import HEAD_BYTES, is_own_report, opens_like_a_trace
+from layertrack.trace.sniff import is_own_report, opens_like_a_trace
 from layertrack.trace.source import plain_chunks
 
 _CANDIDATE = re.compile(r"(?i)^(?!\.).*\.(?:json|gz)$", re.DOTALL)
 # A look below the folder is only a hint, so it stays small even in a home folder.
 _DEEPEST_SUBFOLDER = 3
-_MOST_SUBFOLDERS = 500
-_MOST_FILES_TRIED = 16
+_MOST_SUBFOLDERS = 200
+_MOST_FILES_TRIED = 4  # the largest
+_HEAD_CHUNKS = 4  # some tools put long metadata ahead of the events
 
 
 def candidates(folder: Path) -> list[Path]:
@@ -45,10 +46,11 @@ def subfolders_with_traces(folder: Path) -> list[Path]:
     for place, inner, names in islice(os.walk(folder), _MOST_SUBFOLDERS):
         relative = Path(place).relative_to(folder)
         inner[:] = [name for name in inner if not name.startswith(".") and len(relative.parts) < _DEEPEST_SUBFOLDER]
-        paths = [Path(place, name) for name in sorted(names) if _CANDIDATE.match(name) and relative.parts]
+        paths = [Path(place, name) for name in names if _CANDIDATE.match(name) and relative.parts]
         # A view has its report beside it, which spares reading it to its end.
         reported = {path.with_suffix("").with_suffix("") for path in paths}
-        tried = [path for path in paths if path not in reported and path.is_file()][:_MOST_FILES_TRIED]
+        sizes = {path: path.stat().st_size for path in paths if path not in reported and os.path.isfile(path)}
+        tried = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_MOST_FILES_TRIED]
         if any(opens_like_a_trace(_head(path)) for path in tried):
             found.append(relative)
     return _in_order(found)
@@ -56,5 +58,5 @@ def subfolders_with_traces(folder: Path) -> list[Path]:
 
 def _head(path: Path) -> bytes:
     with suppress(LayerTrackError, OSError), closing(plain_chunks(path)) as chunks:
-        return next(chunks, b"")[:HEAD_BYTES]
+        return b"".join(islice(chunks, _HEAD_CHUNKS))
     return b""

@@ -31,7 +31,6 @@ _ROCPROF = re.compile(
 )
 _TRACE_KEY = re.compile(rb'"(?:traceEvents|schemaVersion|deviceProperties|ph)"\s*:')
 _OWN_REPORT = re.compile(rb'\s*\{\s*"schema_version":\s*\d+,\s*"status":\s*"(?:labelled|compacted)"')
-HEAD_BYTES = 4096
 
 
 def opens_like_a_trace(head: bytes) -> bool:

@@ -76,7 +76,7 @@ def _stating_once(keys: Collection[str]) -> Callable[[list[tuple[str, Any]]], Se
     def section_of(members: list[tuple[str, Any]]) -> Section:
         section = dict(members)
         for key, value in members:
-            if key in keys and value != section[key]:
+            if key in keys and value is not section[key] and value != section[key]:
                 raise LayerTrackError(
                     f"the config states {key} twice, with different values. Remove one, or use --num-layers instead."
                 )
