@@ -94,9 +94,8 @@ def main():
             if count != (before := case.get(what, 0)):
                 is_worse = (count > before) == what.startswith("wrong")
                 worse += is_worse
-                print(
-                    f"{'WORSE ' if is_worse else 'better'} {case['trace']} at {case['depth']}: {count} {what}, was {before}"
-                )
+                verdict = "WORSE" if is_worse else "better"
+                print(f"{verdict}: {case['trace']}: {count} {what}, was {before}")
         case.update(found)
     print("; ".join(f"{count} {what}" for what, count in totals.items()))
     if "--record" in sys.argv:

@@ -54,6 +54,10 @@ class Unscoped:
         if self.reference_fault:
             decision.notes.append(f"The reference was passed over: {self.reference_fault}")
 
+    def backward_passes(self) -> list[Pass]:
+        """Cadence leaves backward passes out."""
+        return []
+
     def _by_reference(self, cadences: list[Cadence]) -> list[Pass]:
         if not self.request.reference:
             return []
