@@ -19,10 +19,13 @@ DEPTH, STEPS, LATE_US = 4, 4, 200
 ALL_REDUCE = "ncclDevKernel_AllReduce_Sum_bf16_RING_LL"
 
 
-def capture(ranks=3, *, late=lambda rank, step, layer: 0, by="kernels", collective=ALL_REDUCE, start=1e6, early=None):
+def capture(
+    ranks=3, *, late=lambda rank, step, layer: 0, by="kernels", collective=ALL_REDUCE, start=1e6, early=None, after=0
+):
     """Each rank's events. A collective ends 10 us after the last rank has come, on all of them at once.
 
     `late` gives microseconds; layer None is the embedding. Rank `early` launches its collectives ahead of time.
+    So many exchanges of gradients come `after` the layers.
     """
     noise, events, now = random.Random(1), [[] for _ in range(ranks)], start
 
@@ -38,20 +41,22 @@ def capture(ranks=3, *, late=lambda rank, step, layer: 0, by="kernels", collecti
         add(rank, "kernel", name, begin, end)
 
     for step in range(STEPS):
-        opened = now
-        for layer in (None, *range(DEPTH)):
+        opened = closed = now
+        for layer in (None, *range(DEPTH), *["gradients"] * after):
             delays = [late(rank, step, layer) for rank in range(ranks)]
             arrivals = [now + 100 + noise.uniform(0, 2) + delay for delay in delays]
             end = max(arrivals) + 10
             for rank, (arrival, delay) in enumerate(zip(arrivals, delays, strict=True)):
                 begin = now + 4 + delay * (by == "idle")
-                launch(rank, "embedding" if layer is None else "gemm", begin, arrival)
+                launch(rank, {None: "embedding", "gradients": "scale"}.get(layer, "gemm"), begin, arrival)
                 launch(rank, collective, begin + 2 if rank == early else arrival, end)
                 module = "Embedding_0" if layer is None else f"Block_{layer}"
-                add(rank, "python_function", f"nn.Module: {module}", now + 2, end - 2)
+                if layer != "gradients":
+                    add(rank, "python_function", f"nn.Module: {module}", now + 2, end - 2)
             now = end
+            closed = closed if layer == "gradients" else now
         for rank in range(ranks):
-            add(rank, "python_function", "nn.Module: Model_0", opened + 1, now - 1)
+            add(rank, "python_function", "nn.Module: Model_0", opened + 1, closed - 1)
             add(rank, "user_annotation", f"step[{'DECODE' if step else 'EXTEND'} bs=1]", opened + 0.5, now - 0.5)
         now += noise.uniform(50, 300)
     return events
@@ -77,7 +82,7 @@ def compared(folder, files, headers=None, communication=None):
     ranks = []
     for name in files:
         index = read_index(folder / name)
-        own = ranks_of(index, decide(index, Request(index.gpus)).passes, communication)
+        own = ranks_of(index, decide(index, Request(index.gpus)), communication)
         ranks += [replace(rank, name=name) for rank in own]
     comparison = compare_ranks(ranks)
     return rank_keys(comparison) | {"said": "\n".join(rank_lines(comparison))}
@@ -113,6 +118,12 @@ def test_a_step_that_starts_late_shows_before_the_first_layer(tmp_path):
         tmp_path, capture(late=lambda rank, step, layer: LATE_US * (rank == 2 and layer is None), by="idle")
     )
     assert blamed(found) == [("run-TP-2.json", "decode", "idle")]
+
+
+def test_collectives_between_the_passes_count_too(tmp_path):
+    found = compared(tmp_path, capture(late=lambda *place: LATE_US * (place[::2] == (2, "gradients")), after=20))
+    assert blamed(found) == [("run-TP-2.json", "decode", "kernels")]
+    assert found["stragglers"][0]["wait_us_per_pass"] == pytest.approx(20 * LATE_US, rel=0.01)
 
 
 def test_one_long_wait_is_called_one(tmp_path):

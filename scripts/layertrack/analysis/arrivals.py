@@ -5,17 +5,18 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
 
 from layertrack.analysis.captures import Origin, origin_of
-from layertrack.evidence.model import Pass, is_communication
+from layertrack.evidence.model import Findings, Pass, is_communication
 from layertrack.trace.index import Gpu, RowId, TraceIndex
 
-# A rank that starts its step late shows it before L0, in the embedding's collective. Further back lie other passes.
+# The collectives between two passes count with the second: a step that starts late shows before L0, and gradients are
+# exchanged after the last layer. Where the pass before is not labelled, only so many are surely of the same step.
 _MOST_BEFORE_A_PASS = 8
 
 
@@ -53,12 +54,13 @@ class Rank:
     compute_ns: Mapping[LayerKey, float]  # the median kernel time outside communication
 
 
-def ranks_of(index: TraceIndex, passes: Sequence[Pass], communication: re.Pattern[str] | None) -> list[Rank]:
+def ranks_of(index: TraceIndex, findings: Findings, communication: re.Pattern[str] | None) -> list[Rank]:
     ranks = []
     for gpu in index.gpus:
-        own = sorted((found for found in passes if found.pid == gpu.pid), key=attrgetter("start_ns"))
+        own = sorted((found for found in findings.passes if found.pid == gpu.pid), key=attrgetter("start_ns"))
         if own and gpu.work:
-            with_collectives = tuple(_rank_passes(own, list(_arrivals(gpu, communication))))
+            left_out_ns = sorted(entry.start_ns for entry in findings.left_out if entry.pid == gpu.pid)
+            with_collectives = tuple(_rank_passes(own, list(_arrivals(gpu, communication)), left_out_ns))
             ranks.append(
                 Rank(f"GPU {gpu.pid}", origin_of(index, gpu), with_collectives, _compute_ns(own, communication))
             )
@@ -86,17 +88,21 @@ def _arrivals(gpu: Gpu, communication: re.Pattern[str] | None) -> Iterator[Arriv
         stream_ends_ns[event.stream] = event.end_ns
 
 
-def _rank_passes(passes: list[Pass], arrivals: list[Arrival]) -> Iterator[RankPass]:
+def _rank_passes(passes: list[Pass], arrivals: list[Arrival], left_out_ns: list[int]) -> Iterator[RankPass]:
     """A collective belongs to one pass only, although a recomputation runs within its backward pass."""
     arrivals.sort(key=attrgetter("start_ns"))
-    taken = 0
+    taken, previous_ns = 0, None
     for found in (found for found in passes if found.direction != "recompute"):
         start_ns, end_ns = found.start_ns, found.end_ns
         first, end = (bisect_left(arrivals, ns, taken, key=attrgetter("start_ns")) for ns in (start_ns, end_ns))
-        keyed = _keyed(arrivals[max(first - _MOST_BEFORE_A_PASS, taken) : first], arrivals[first:end])
+        follows_on = previous_ns is not None and bisect_left(left_out_ns, previous_ns) == bisect_left(
+            left_out_ns, start_ns
+        )
+        before = arrivals[taken if follows_on else max(first - _MOST_BEFORE_A_PASS, taken) : first]
+        keyed = _keyed(before, arrivals[first:end])
         doubts = [layer for layer in found.layers if layer.doubt]
         sure = {k: a for k, a in keyed.items() if not any(d.start_ns <= a.start_ns < d.end_ns for d in doubts)}
-        taken = end
+        taken, previous_ns = end, start_ns
         if sure:
             row = found.stack, found.direction, min(layer.layer_id for layer in found.layers)
             yield RankPass(row, found.phase, start_ns, end_ns, sure)
@@ -105,10 +111,12 @@ def _rank_passes(passes: list[Pass], arrivals: list[Arrival]) -> Iterator[RankPa
 def _keyed(before: list[Arrival], inside: list[Arrival]) -> dict[tuple[str, int, int], Arrival]:
     """By name and place from the pass's end. The name's count is in the key, so a lost record pairs nothing wrongly."""
     counts, seen = Counter(arrival.name for arrival in inside), Counter[str]()
+    with_before = counts + Counter(arrival.name for arrival in before)
     keyed = {}
-    for arrival in reversed(before + inside):
+    for at, arrival in enumerate(reversed(before + inside)):
+        count = (counts if at < len(inside) + _MOST_BEFORE_A_PASS else with_before)[arrival.name]
         seen[arrival.name] += 1
-        keyed[arrival.name, counts[arrival.name], seen[arrival.name]] = arrival
+        keyed[arrival.name, count, seen[arrival.name]] = arrival
     return keyed
 
 

@@ -99,7 +99,7 @@ def _compared_ranks(
     from layertrack.analysis.ranks import compare_ranks
     from layertrack.report.ranks import rank_keys, rank_lines
 
-    ranks = ranks_of(index, decision.passes, options.communication_regex)
+    ranks = ranks_of(index, decision, options.communication_regex)
     compared = compare_ranks(ranks)
     return ranks, rank_keys(compared), rank_lines(compared)
 
