@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Run the tests with pinned tools: python3 tests/run.py [PYTEST ARGUMENTS]
+"""Run the tests with pinned tools: python3 tests/run.py [--all] [PYTEST ARGUMENTS]
+
+The quick tests run in parallel. --all adds the slower tiers, which pytest.ini lists. A test file that is named runs
+whole, in one process.
 
 The tools go into a virtual environment in the user's cache folder, or in LAYERTRACK_TEST_ENV if that is set.
 Paths in the arguments are relative to the repository's root.
@@ -13,6 +16,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 REQUIREMENTS = ROOT / "tests" / "requirements.txt"
 WINDOWS = os.name == "nt"
+QUICK_TESTS = "not (browser or install or perfetto or slow or torch)"
+MOST_WORKERS = 8  # each one collects every test, and may start a browser
 
 
 def environment_folder():
@@ -40,6 +45,15 @@ def prepare(folder):
     return python
 
 
+def pytest_arguments(arguments):
+    """The defaults come first, so that the user's own -m or -n wins."""
+    own = [argument for argument in arguments if argument != "--all"]
+    if any(argument.partition("::")[0].endswith(".py") and not argument.startswith("-") for argument in own):
+        return own
+    tiers = [] if "--all" in arguments else ["-m", QUICK_TESTS]
+    return ["-n", "auto", f"--maxprocesses={MOST_WORKERS}", *tiers, *own]
+
+
 def main(arguments):
     if sys.version_info < (3, 10):  # noqa: UP036 (macOS still ships 3.9 as python3)
         sys.exit("error: the tests need Python 3.10 or later. Run this file with a newer Python.")
@@ -52,7 +66,10 @@ def main(arguments):
         "PATH": os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)]),
         "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),  # keeps __pycache__ out of the tree
     }
-    return subprocess.call([python, "-m", "pytest", "-c", "tests/pytest.ini", *arguments], cwd=ROOT, env=variables)
+    chosen = pytest_arguments(arguments)
+    if QUICK_TESTS in chosen and "-m" not in arguments:
+        print("Running the quick tests. --all adds the slower tiers.", file=sys.stderr, flush=True)
+    return subprocess.call([python, "-m", "pytest", "-c", "tests/pytest.ini", *chosen], cwd=ROOT, env=variables)
 
 
 if __name__ == "__main__":
