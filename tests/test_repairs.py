@@ -134,7 +134,7 @@ def test_inside_a_run_of_frames_that_is_passed_over(kind, key):
     at = data.index(frames[150])
     for cut in (0, *range(at, at + len(frames[150]), 17)):
         whole, repairs, seen = scan(
-            [data[:cut], data[cut:]], ShapeReader(lambda event: "frame", lambda event: passing_over("{}"))
+            [data[:cut], data[cut:]], ShapeReader(lambda event: "frame", lambda *events: passing_over("{}"))
         )
         assert len(seen) < 150, "the run was parsed, so this tests nothing"
         assert [value_in(whole["traceEvents"][n], key) for n in (150, 151, 299)] == [fault.meant] * 3

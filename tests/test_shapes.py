@@ -13,8 +13,9 @@ from layertrack.trace.indexer import read_index
 from layertrack.trace.places import cuts_in
 from layertrack.trace.rewrite import mended_chunks
 from support.faults import document, frame
-from support.product import compact_view, restored
+from support.product import compact_view, labelled_view, restored
 from support.reading import saved
+from synthetic import Capture, Model, generate
 from test_fuzz import mutated
 
 CLOCKS_US = [1000, 7_781_111_993_091, 1_767_225_600_123_456]  # Perfetto rounds the last two
@@ -23,6 +24,8 @@ FORMS = {
     "sorted keys": lambda data: json.dumps(json.loads(data), sort_keys=True, separators=(",", ":")).encode(),
     "indented": lambda data: json.dumps(json.loads(data), indent=2).encode(),
     "named streams": lambda data: data.replace(b'"tid": 7,', b'"tid": "stream 7",'),
+    "flows apart": lambda data: data.replace(b'{"ph": "f"', frame() + b',\n{"ph": "f"'),
+    "some flows late": lambda data: data.replace(b'.5, "cat": "ac2g", "bp"', b'.6, "cat": "ac2g", "bp"'),
     "a key twice": lambda data: data.replace(b'"dur": ', b'"ts": 5, "dur": '),
     "keys inside args": lambda data: data.replace(b'"grid": ', b'"in": {"ts": 5, "tid": 1, "args": {}}, "grid": '),
 }
@@ -54,14 +57,17 @@ def indexed(path):
     data = b"".join(mended_chunks(index))
 
     def cuts(offset, place):
-        return place.size, place.cuts or cuts_in(data[offset : offset + place.size])
+        own = place.cuts or cuts_in(data[offset : offset + place.size])
+        return {(offset + start, offset + end) for start, end, _ in own}
 
     def values(record, kind):
         return [getattr(record, field.name) for field in fields(kind) if field.name not in ("place", "launch", "work")]
 
+    moves = {event: cuts(event.offset, event.place) for g in index.gpus for event in g.work + g.others + g.implausible}
+    for offset, place, owner in (flow for gpu in index.gpus for flow in gpu.flows()):
+        moves[owner] |= cuts(offset, place)
     return (
-        [(values(e, GpuEvent), cuts(e.offset, e.place)) for g in index.gpus for e in g.work + g.others + g.implausible],
-        [(offset, cuts(offset, place), owner.offset) for gpu in index.gpus for offset, place, owner in gpu.flows()],
+        [(values(event, GpuEvent), own_cuts) for event, own_cuts in moves.items()],
         [values(launch, Launch) for thread in index.threads.values() for launch in thread.launches],
         (index.rows, index.event_count, index.unreadable_events, index.layout.repairs, index.layout.events_end),
     )
@@ -78,8 +84,7 @@ def test_most_events_of_a_long_trace_are_not_parsed(tmp_path):
     index = read_index(saved(tmp_path, trace(1000)))
     (gpu,) = index.gpus
     assert (len(gpu.work), index.event_count) == (1000, 5000)
-    assert sum(bool(event.place.cuts) for event in gpu.work) > 850
-    assert sum(bool(place.cuts) for _, place, _ in gpu.flows()) > 850
+    assert sum(bool(event.place.flow_at) for event in gpu.work) > 850
 
 
 @pytest.mark.parametrize("clock_us", CLOCKS_US)
@@ -95,6 +100,15 @@ def test_the_index_and_the_view_are_the_same(tmp_path, monkeypatch, form, clock_
 
     by_pattern, parsed = both_ways(monkeypatch, read)
     assert by_pattern == parsed
+
+
+def test_a_smaller_view_is_the_same(tmp_path, monkeypatch):
+    data = generate(Model(depth=4), Capture(passes=("eager",) * 3), seed=1).text().encode()
+    flags = ["--keep-passes", 1, "--drop-python", "--max-gpu-lanes", 4]
+    by_pattern, parsed = both_ways(monkeypatch, lambda: labelled_view(saved(tmp_path, data), *flags).read_bytes())
+    assert by_pattern == parsed
+    monkeypatch.setattr(shapes, "_SEEN_BEFORE_LEARNING", 2)
+    assert any(event.place.flow_at for event in read_index(saved(tmp_path, data)).gpus[0].work)
 
 
 @pytest.mark.parametrize("first", [0, 100])

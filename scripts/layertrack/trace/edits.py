@@ -63,7 +63,8 @@ class Edits:
 
 
 def _inserts(tid: int, old_pid: RowId, old_tid: RowId, layer: int | None) -> Inserts:
-    return inserts_for(tid, _json({"pid": old_pid, "tid": old_tid} | ({} if layer is None else {"layer": layer})))
+    origin = {"pid": old_pid, "tid": old_tid}
+    return inserts_for(tid, _json(origin if layer is None else origin | {"layer": layer}), _json(origin))
 
 
 def _json(value: object) -> str:

@@ -24,7 +24,8 @@ def bind_flows(slices: list[GpuEvent], flows: Flows) -> BoundFlows:
         # A graph's kernels share one id, and two kernels may share a start; both together are all but unique.
         if starts_ns[at + 1] == time_ns:
             for event in slices[at : at + _LOOK_BACK]:
-                if event.start_ns == time_ns and event.correlation == flow_id and (not owner or owner in bound):
+                is_free: bool = owner is not None and owner not in bound and not owner.place.flow_at
+                if event.start_ns == time_ns and event.correlation == flow_id and not is_free:
                     owner = event
         if owner:
             bound.add(owner)

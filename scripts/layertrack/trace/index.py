@@ -118,7 +118,7 @@ class Gpu:
         return len({event.stream for event in self.work})
 
     def flows(self) -> Iterator[tuple[int, Place, GpuEvent]]:
-        """The offset and place of each flow event, with the slice that it binds to."""
+        """The offset and place of each flow event, with its slice. A flow within a slice's `place` is not here."""
         for row in self.flows_by_row:
             yield from compress(zip(*row, strict=True), row.owners)
 

@@ -62,9 +62,8 @@ _UNWANTED_NAMES = {
     "cpu_op": "(?=aten::){}",
     "cpu_instant_event": "{}",
 }
-_LAUNCH_FLOW = "ac2g"
 _FLOW_PHASES = ("s", "t", "f")
-_READ_BY_SHAPE = {*_UNWANTED_NAMES, *GPU_CATEGORIES, *LAUNCH_CATEGORIES, _LAUNCH_FLOW}
+_READ_BY_SHAPE = {*_UNWANTED_NAMES, *GPU_CATEGORIES, *LAUNCH_CATEGORIES, takers.LAUNCH_FLOW}
 _NO_ARGS: Event = {}
 
 
@@ -151,14 +150,14 @@ class _Builder:
                 if isinstance(category, str) and category in GPU_CATEGORIES and "tid" in event:
                     self.index.unreadable_events[category] += 1
 
-    def _plan_for(self, sample: Event) -> Plan | None:
+    def _plan_for(self, sample: Event, after: Event) -> Plan | None:
         """None where such events need more than their taker does."""
         category, pid, args = sample["cat"], sample.get("pid"), sample.get("args")
         if category in _UNWANTED_NAMES:
             return takers.passing_over(_UNWANTED_NAMES[category])
         if not (isinstance(pid, int | str) and isinstance(sample.get("tid"), int | str)):
             return None
-        if category == _LAUNCH_FLOW:
+        if category == takers.LAUNCH_FLOW:
             is_flow = sample.get("ph") in _FLOW_PHASES and "args" not in sample
             return takers.flows(self.index, sample, self.flows) if is_flow else None
         if sample.get("ph") != "X" or type(args) is not dict:
@@ -167,7 +166,7 @@ class _Builder:
             return takers.launches(sample, self._thread(sample))
         is_plain = self.annotations.plain_keys.issuperset(args) and PROVENANCE not in args
         if is_plain and pid in self.slices and (pid in self.devices or "device" not in args):
-            return takers.gpu_slices(self.index, pid, GPU_CATEGORIES[category], self.slices[pid])
+            return takers.gpu_slices(self.index, sample, after, GPU_CATEGORIES[category], self.slices[pid])
         return None
 
     def finish(self) -> None:
@@ -309,7 +308,7 @@ def _kind_of(event: Event) -> Hashable:
     # Lists of shapes differ from operator to operator, and one with a sequence number is wanted.
     if category not in _READ_BY_SHAPE or "Input Dims" in args or "Sequence number" in args:
         return None
-    row = None if category in GPU_CATEGORIES or category == _LAUNCH_FLOW else event.get("tid")
+    row = None if category in GPU_CATEGORIES or category == takers.LAUNCH_FLOW else event.get("tid")
     return category, event.get("ph"), event.get("pid"), row, len(event), *args
 
 

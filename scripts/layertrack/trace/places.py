@@ -13,6 +13,7 @@ PROVENANCE = "_compact_gpu_track"
 _INSERTS = (
     _TID := "{tid}",
     _TID_AND_ARGS := '{tid},"args":{{{arg}}}',
+    _FLOW_TID_AND_ARGS := '{tid},"args":{{{flow_arg}}}',
     _FIRST_ARG := "{arg},",
     _ONLY_ARG := "{{{arg}}}",
     _NEW_TID := ',"tid":{tid}',
@@ -31,10 +32,12 @@ class Place(NamedTuple):
 
     size: int
     cuts: tuple[Cut, ...] = ()  # none where only `cuts_in` can tell
+    flow_at: int = 0  # where the size and the cuts also cover a flow that follows the event: its start
 
 
-def inserts_for(tid: int, origin_json: str) -> Inserts:
-    return {form: form.format(tid=tid, arg=f'"{PROVENANCE}":{origin_json}').encode() for form in _INSERTS}
+def inserts_for(tid: int, origin_json: str, flow_origin_json: str) -> Inserts:
+    args = {"arg": f'"{PROVENANCE}":{origin_json}', "flow_arg": f'"{PROVENANCE}":{flow_origin_json}'}
+    return {form: form.format(tid=tid, **args).encode() for form in _INSERTS}
 
 
 @cache
@@ -48,6 +51,12 @@ def usual_place(size: int, tid_start: int, tid_end: int, first_arg: int | None =
     if first_arg is None:
         return Place(size, ((tid_start, tid_end, _TID_AND_ARGS),))
     return Place(size, tuple(sorted([(tid_start, tid_end, _TID), (first_arg, first_arg, _FIRST_ARG)])))
+
+
+@cache
+def place_with_flow(size: int, tid_at: int, tid_size: int, first_arg: int, flow_at: int, flow_tid_at: int) -> Place:
+    own_cuts = usual_place(size, tid_at, tid_at + tid_size, first_arg).cuts
+    return Place(size, (*own_cuts, (flow_tid_at, flow_tid_at + tid_size, _FLOW_TID_AND_ARGS)), flow_at)
 
 
 def cuts_in(event: bytes) -> tuple[Cut, ...]:

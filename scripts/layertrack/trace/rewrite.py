@@ -96,7 +96,7 @@ def _growth(base: Base, added: list[str]) -> Iterator[Move]:
 def _edited(chunks: Iterator[bytes], moves: Iterable[Move], undo: Patch) -> Iterator[bytes]:
     data, data_offset, at = b"", 0, 0  # `at` is the next byte of `data` to copy
     pieces: list[bytes] = []  # three for each cut: what is kept before it, what it inserts, and what it drops
-    for offset, (size, cuts), inserts in moves:
+    for offset, (size, cuts, _), inserts in moves:
         first = offset - data_offset
         while first + size > len(data):
             copy_to = min(first, len(data))

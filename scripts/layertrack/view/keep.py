@@ -49,11 +49,13 @@ def _in_passes(index: TraceIndex, passes: list[Pass]) -> Keep:
     verdicts: dict[int, bool] = {}  # by offset, for all that the index holds on GPU rows
     for gpu in index.gpus:
         windows, calls = _Windows(spans[gpu.pid]), []
-        for event in (*gpu.work, *gpu.others, *gpu.implausible):
+        events = (*gpu.work, *gpu.others, *gpu.implausible)
+        for event in events:
             kept = verdicts[event.offset] = windows.touch(event.start_ns + 1, max(event.end_ns - 1, event.start_ns))
             if kept and event.launch:
                 calls.append(event.launch)
         verdicts.update((event.offset, True) for found in passes if found.pid == gpu.pid for event in found.work())
+        verdicts.update((e.offset + e.place.flow_at, verdicts[e.offset]) for e in events)
         verdicts.update((offset, verdicts[event.offset]) for offset, _, event in gpu.flows())
         for call in calls:
             spans[call.thread[0]].append((call.start_ns, call.end_ns))
