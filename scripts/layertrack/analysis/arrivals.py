@@ -59,7 +59,8 @@ def ranks_of(index: TraceIndex, findings: Findings, communication: re.Pattern[st
     for gpu in index.gpus:
         own = sorted((found for found in findings.passes if found.pid == gpu.pid), key=attrgetter("start_ns"))
         if own and gpu.work:
-            left_out_ns = sorted(entry.start_ns for entry in findings.left_out if entry.pid == gpu.pid)
+            stacks = {(found.pid, found.stack) for found in own}
+            left_out_ns = sorted(e.start_ns for e in findings.left_out if (e.pid, e.stack) in stacks)
             with_collectives = tuple(_rank_passes(own, list(_arrivals(gpu, communication)), left_out_ns))
             ranks.append(
                 Rank(f"GPU {gpu.pid}", origin_of(index, gpu), with_collectives, _compute_ns(own, communication))
@@ -91,18 +92,17 @@ def _arrivals(gpu: Gpu, communication: re.Pattern[str] | None) -> Iterator[Arriv
 def _rank_passes(passes: list[Pass], arrivals: list[Arrival], left_out_ns: list[int]) -> Iterator[RankPass]:
     """A collective belongs to one pass only, although a recomputation runs within its backward pass."""
     arrivals.sort(key=attrgetter("start_ns"))
-    taken, previous_ns = 0, None
+    taken, left_out_earlier = 0, None
     for found in (found for found in passes if found.direction != "recompute"):
         start_ns, end_ns = found.start_ns, found.end_ns
         first, end = (bisect_left(arrivals, ns, taken, key=attrgetter("start_ns")) for ns in (start_ns, end_ns))
-        follows_on = previous_ns is not None and bisect_left(left_out_ns, previous_ns) == bisect_left(
-            left_out_ns, start_ns
-        )
+        left_out = bisect_left(left_out_ns, start_ns)
+        follows_on = left_out == left_out_earlier
         before = arrivals[taken if follows_on else max(first - _MOST_BEFORE_A_PASS, taken) : first]
         keyed = _keyed(before, arrivals[first:end])
         doubts = [layer for layer in found.layers if layer.doubt]
         sure = {k: a for k, a in keyed.items() if not any(d.start_ns <= a.start_ns < d.end_ns for d in doubts)}
-        taken, previous_ns = end, start_ns
+        taken, left_out_earlier = end, left_out
         if sure:
             row = found.stack, found.direction, min(layer.layer_id for layer in found.layers)
             yield RankPass(row, found.phase, start_ns, end_ns, sure)
