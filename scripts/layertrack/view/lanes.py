@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from operator import attrgetter
 
 from layertrack.errors import Refusal
@@ -68,17 +69,16 @@ def _find_clashes(gpu: Gpu, limit: int, index: TraceIndex) -> Clashes:
     clashes: Clashes = {}
     running: list[GpuEvent] = []
     for event in gpu.work:
-        if len(running) == 1 and not clash(running[0], event):  # by far the most common case
-            running[0] = event
-            continue
-        running = [other for other in running if clash(other, event)]
-        if running:
-            if len(running) >= limit:
-                raise _too_many_at_once(gpu, [*running, event], limit, index)
-            clashes[event] = running[:]
-            for other in running:
+        overlapped = []
+        for other in running:
+            if clash(other, event):
+                overlapped.append(other)
                 clashes.setdefault(other, []).append(event)
-        running.append(event)
+        running = [*overlapped, event]
+        if overlapped:
+            if len(running) > limit:
+                raise _too_many_at_once(gpu, running, limit, index)
+            clashes[event] = overlapped
     return clashes
 
 
@@ -112,22 +112,30 @@ def _pack(work: list[GpuEvent], clashes: Clashes, *, scattered: bool, apart: boo
         spilled: defaultdict[bool, list[GpuEvent]] = defaultdict(list)
         for kind, events in sorted(groups, key=lambda group: -len(group[1])):
             strand, overlapping = _flat_strand(events, clashes)
-            blocked = Counter(lane for e in strand if e in clashes for lane in {lane_of.get(o) for o in clashes[e]})
+            clashing = list(filter(clashes.__contains__, strand))
+            blocked = _blocked_by_lane(clashing if lanes else [], clashes, lane_of)
             allowed = _HAND_OVER_SHARE * len(strand) if scattered else 0
-            lane = next((lane for lane in lanes if lane.is_communication == kind and blocked[lane] <= allowed), None)
-            if lane is None:
+            fitting = (lane for lane in lanes if lane.is_communication == kind and len(blocked[lane]) <= allowed)
+            if (lane := next(fitting, None)) is None:
                 lanes.append(lane := _Lane(kind))
             spilled[kind] += overlapping
-            for event in strand:
-                if event not in clashes:
-                    lane.events.append(event)
-                elif any(lane_of.get(other) is lane for other in clashes[event]):
-                    spilled[kind].append(event)
-                else:
-                    lane.events.append(event)
-                    lane_of[event] = lane
+            spilled[kind] += filter(blocked[lane].__contains__, clashing)
+            lane.events += filterfalse(blocked[lane].__contains__, strand)
+            lane_of.update(dict.fromkeys(filterfalse(blocked[lane].__contains__, clashing), lane))
         groups = [(kind, sorted(events, key=_START)) for kind, events in spilled.items() if events]
     return [lane.events for lane in lanes]
+
+
+def _blocked_by_lane(
+    events: list[GpuEvent], clashes: Clashes, lane_of: dict[GpuEvent, _Lane]
+) -> defaultdict[_Lane, set[GpuEvent]]:
+    """For each lane, those of the events that overlap some event on it."""
+    blocked = defaultdict(set)
+    for event in events:
+        for other in clashes[event]:
+            if other in lane_of:
+                blocked[lane_of[other]].add(event)
+    return blocked
 
 
 def _mostly_communication(events: list[GpuEvent]) -> bool:
