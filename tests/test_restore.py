@@ -9,7 +9,7 @@ import random
 import pytest
 
 from layertrack.cli import job
-from layertrack.trace import patch, rewrite
+from layertrack.trace import edits, patch, rewrite
 from support.faults import document, kernel
 from support.product import (
     COMPACT,
@@ -71,6 +71,14 @@ def test_more_splices_than_one_block_holds(tmp_path, monkeypatch):
     view = compact_view(saved(tmp_path, data))
     assert [len(blocks) > 1 for blocks in document_of(view)["layer_track"]["undo"]] == [True, True]
     assert restored(view) == data
+
+
+def test_more_added_events_than_one_block_holds(tmp_path, monkeypatch):
+    usual = labelled_view(saved(tmp_path, scoped_bytes()))
+    monkeypatch.setattr(edits, "_ADDED_IN_A_BLOCK", 2)
+    view = labelled_view(saved(tmp_path, scoped_bytes()))
+    assert events_of(view) == events_of(usual)
+    assert restored(view) == scoped_bytes()
 
 
 def test_a_view_of_a_view_restores_one_step_at_a_time(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import zlib
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from layertrack.trace.times import microsecond_text
 
 Move = tuple[int, Place, Inserts]  # starts with the event's offset
 _REGION_BYTES = 1 << 20
+_ADDED_IN_A_BLOCK = 4000  # about a megabyte
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -39,10 +41,31 @@ class Moves:
             yield from sorted(zip(*self._regions[region], strict=True), key=itemgetter(0))
 
 
+class AddedEvents:
+    """Comes out in blocks of text, each event after a comma. They are packed meanwhile, as there may be a million."""
+
+    def __init__(self) -> None:
+        self._packed: list[bytes] = []
+        self._open: list[str] = []
+
+    def append(self, event_json: str) -> None:
+        self._open += (",\n", event_json)
+        if len(self._open) >= 2 * _ADDED_IN_A_BLOCK:
+            self._packed.append(zlib.compress(self._open_block(), 1))
+            self._open = []
+
+    def _open_block(self) -> bytes:
+        return "".join(self._open).encode(errors="replace")  # flags need not be UTF-8
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield from map(zlib.decompress, self._packed)
+        yield self._open_block()
+
+
 class Edits:
     def __init__(self) -> None:
         self.moves = Moves()
-        self.added: list[str] = []
+        self.added = AddedEvents()
         self._inserts = cache(_inserts)
 
     def move(

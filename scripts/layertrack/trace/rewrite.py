@@ -17,8 +17,6 @@ from layertrack.trace.record import Record, new_record
 from layertrack.trace.source import ShareDone, first_bytes, hashed, plain_chunks
 from layertrack.trace.threads import read_ahead
 
-_ADDED_AT_ONCE = 5000  # about a megabyte
-
 
 class SourceChanged(LayerTrackError):
     def __init__(self) -> None:
@@ -82,15 +80,15 @@ def write_view(index: TraceIndex, base: Base, edits: Edits, write: Write) -> Rec
     return record
 
 
-def _growth(base: Base, added: list[str]) -> Iterator[Move]:
+def _growth(base: Base, added: Iterable[bytes]) -> Iterator[Move]:
     """The added events go after the last one, and the record takes the place of the closing brace."""
 
-    def replacing(offset: int, size: int, text: str) -> Move:
-        return offset, Place(size, ((0, size, ""),)), {"": text.encode(errors="replace")}  # flags need not be UTF-8
+    def replacing(offset: int, size: int, text: bytes) -> Move:
+        return offset, Place(size, ((0, size, "all"),)), {"all": text}
 
-    for at in range(0, len(added), _ADDED_AT_ONCE):
-        yield replacing(base.events_end, 0, ",\n" + ",\n".join(added[at : at + _ADDED_AT_ONCE]))
-    yield replacing(base.closing_brace, base.size - base.closing_brace, "")
+    for block in added:
+        yield replacing(base.events_end, 0, block)
+    yield replacing(base.closing_brace, base.size - base.closing_brace, b"")
 
 
 def _edited(chunks: Iterator[bytes], moves: Iterable[Move], undo: Patch) -> Iterator[bytes]:
@@ -111,6 +109,9 @@ def _edited(chunks: Iterator[bytes], moves: Iterable[Move], undo: Patch) -> Iter
             raise SourceChanged from None
         for start, end, insert in cuts:
             pieces += (data[at : first + start], inserts[insert], data[first + start : (at := first + end)])
+        if not size:  # a block of added events, of which there may be many
+            yield _joined(pieces, b"", undo)
+            pieces = []
     yield _joined(pieces, data[at:], undo)
     yield from chunks
 
