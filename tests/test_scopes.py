@@ -336,7 +336,7 @@ def test_the_step_annotation_names_the_phase(tmp_path, style, phases):
         (Model(depth=4), "1767225600-TP-0-PP-1.trace.json"),
         (Model(depth=4), "dp0_pp2_tp0_rank4.pt.trace.json"),
         (Model(depth=4), "pp0_job-TP-0-PP-1.json"),
-        (Model(depth=4), "x-TP0PP1.json"),
+        (Model(depth=4), "x-pp_rank1.json"),
     ],
 )
 def test_a_later_pipeline_stage_needs_its_first_layer(tmp_path, model, name):

@@ -21,6 +21,17 @@ _ANCHOR_ONLY = (
 )
 
 
+class _FirstLayers(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, options: argparse.Namespace, text: object, flag: str | None = None
+    ) -> None:
+        try:
+            options.first_layer, *further = map(at_least(0), str(text).split(","))
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentError(self, str(error)) from None
+        options.further_first_layers = tuple(further)
+
+
 def build_parser() -> Parser:
     parser = Parser(
         prog="add_layer_track.py",
@@ -39,7 +50,10 @@ def build_parser() -> Parser:
     add = parser.add_argument_group("evidence").add_argument
     add("--config", type=path, metavar="FILE|FOLDER|ORG/NAME", help="the model's config.json, or its cached name")
     add("--num-layers", type=at_least(1), metavar="N", help="the depth; for a pipeline stage, the stage's own")
-    add("--first-layer", type=at_least(0), metavar="N", help="the number of a pipeline stage's first layer")
+    add(
+        "--first-layer", action=_FirstLayers, metavar="N[,N...]", help="a pipeline stage's first layer, or each chunk's"
+    )
+    parser.set_defaults(further_first_layers=())
     add("--layer-scope", type=regex, metavar="REGEX", help="which scopes are the layers")
     add("--reference-trace", type=path, metavar="FILE", help="a graph capture or eager run that has scopes")
 

@@ -24,7 +24,8 @@ from layertrack.cli.job import Outcome, default_name
 from layertrack.cli.label import label_with_ranks
 from layertrack.errors import LayerTrackError, NotAWorkerTrace
 from layertrack.evidence.config.stacks import stated_depths
-from layertrack.evidence.stages import require_one_later_stage, stage_in_name
+from layertrack.evidence.pipeline import stage_in_name
+from layertrack.evidence.stages import require_one_later_stage
 from layertrack.report.folder import MOST_TRACES, TraceResult, folder_lines, subfolder_line, trace_entry
 from layertrack.report.ranks import rank_keys, rank_lines
 

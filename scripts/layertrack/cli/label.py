@@ -56,7 +56,8 @@ def label_with_ranks(
     reference = open_trace(options.reference_trace, progress) if options.reference_trace else None
     request = Request(gpus, depths, options.first_layer, options.layer_scope, reference, _claim(options))
     request.configured = main_depth(stated_depths(None, options.config))
-    request.beside_later_stage = beside_later_stage
+    request.beside_later_stage, request.in_folder = beside_later_stage, in_folder
+    request.further_first_layers = options.further_first_layers
     decision = decide(index, request)
     held = contents(index, gpus, decision) if options.check or decision.refusal else None
     if decision.refusal:

@@ -31,6 +31,12 @@ class AnchorMatch(NamedTuple):
     kernel: GpuEvent
 
 
+class HostSpan(NamedTuple):
+    thread: Row
+    start_ns: int
+    end_ns: int
+
+
 @dataclass(slots=True, eq=False)
 class Layer:
     layer_id: int
@@ -41,6 +47,11 @@ class Layer:
     kind_name: str | None = None  # what the config calls it: "full attention, MoE"
     anchor: AnchorMatch | None = None
     reference_launches: dict[GpuEvent, Launch] | None = None  # each aligned kernel's launch in the reference
+    scope: HostSpan | None = None  # where the host ran it, if a scope shows that
+
+    def question(self, doubt: str) -> None:
+        """The first doubt stands."""
+        self.doubt = self.doubt or doubt
 
     @classmethod
     def around(cls, layer_id: int, work: list[GpuEvent]) -> Layer:

@@ -23,10 +23,13 @@ class Request:
     claim: Claim | None = None
     configured: Depth | None = None  # the config's own depth, which --num-layers does not replace
     beside_later_stage: bool = False
+    in_folder: bool = False
+    further_first_layers: tuple[int, ...] = ()  # of the other chunks on a GPU, after `first_layer`
 
     @property
     def numbering(self) -> Numbering:
-        return Numbering(self.first_layer, self.configured, self.beside_later_stage)
+        first_layers = () if self.first_layer is None else (self.first_layer, *self.further_first_layers)
+        return Numbering(first_layers, self.configured, self.beside_later_stage, self.in_folder)
 
 
 @dataclass

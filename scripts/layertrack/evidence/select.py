@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import pairwise
 
 from layertrack.errors import Refusal
 from layertrack.evidence.anchor import Claim
+from layertrack.evidence.audit import audit
 from layertrack.evidence.host import Host
-from layertrack.evidence.model import LeftOut, Pass, work_of
+from layertrack.evidence.kinds import apply_stated_kinds
+from layertrack.evidence.model import Findings, LeftOut, Pass, work_of
 from layertrack.evidence.refusals import depth_misfit, nothing_holds
 from layertrack.evidence.request import Decision, Request
 from layertrack.evidence.scopes.kernel_paths import passes_from_paths
 from layertrack.evidence.scopes.passes import find_runs, place_on_gpus
-from layertrack.evidence.scopes.run import OPEN_TO_CADENCE, ScopedRun
+from layertrack.evidence.scopes.run import ONE_BATCH, ScopedRun
 from layertrack.evidence.scopes.training import training_passes
-from layertrack.evidence.stages import apply_first_layer, stage_in_name
+from layertrack.evidence.stages import apply_first_layer
+from layertrack.evidence.towers import unlike_a_tower, without_false_towers
 from layertrack.evidence.unscoped import Unscoped
 from layertrack.trace.index import GpuEvent, TraceIndex
 
@@ -44,18 +47,32 @@ class _Decider:
         if request.claim:
             self._by_anchor(request.claim)
         else:
-            Unscoped(self.host, request, decision).by_order_of_kernels(self.spoken_for, self.cut_work)
-            self._require_stated_depth()
-            numbered = apply_first_layer(decision.passes, self.index, request.numbering, self._main_stacks())
-            decision.passes = []
-            decision.extend(numbered)
-            labelled = set(decision.passes)
-            forward = {run: passes for run, passes in self.scoped.items() if passes and labelled.issuperset(passes)}
-            decision.extend(training_passes(self.host, forward))
+            self._by_order_of_kernels()
+        self._go_on_with(audit(decision.passes, self.index))
         self._drop_interleaved_passes()
+        apply_stated_kinds(decision.passes, request)
         if not decision.passes:
             raise Refusal(nothing_holds(self.index, request.depths, decision.left_out, decision.candidates))
         self._number_passes()
+
+    def _go_on_with(self, findings: Findings) -> None:
+        self.decision.passes = []
+        self.decision.extend(findings)
+
+    def _by_order_of_kernels(self) -> None:
+        decision, request = self.decision, self.request
+        unscoped = Unscoped(self.host, request, decision)
+        unscoped.by_order_of_kernels(self.spoken_for, self.cut_work)
+        self._go_on_with(without_false_towers(decision.passes, request.depths, self.index))
+        fitting = self._fitting_stacks()
+        # A config that states only its towers' depths says nothing against another stack.
+        if decision.passes and not fitting and not all(depth.is_tower for depth in request.depths):
+            raise Refusal(depth_misfit(request.depths, decision.passes, decision.candidates))
+        self._go_on_with(apply_first_layer(decision.passes, self.index, request.numbering, fitting))
+        labelled = set(decision.passes)
+        forward = {run: passes for run, passes in self.scoped.items() if passes and labelled.issuperset(passes)}
+        decision.passes += unscoped.backward_passes()
+        decision.extend(training_passes(self.host, forward))
 
     def _by_scopes(self) -> None:
         decision, pattern = self.decision, self.request.layer_scope
@@ -68,10 +85,10 @@ class _Decider:
                 "Name the layer blocks themselves; --check without the flag lists the commonest scope names."
             )
         for run in runs:
-            placed = place_on_gpus(run, has_gpus=bool(self.index.gpus))
+            placed = place_on_gpus(run, self.index)
             if isinstance(placed, LeftOut):
                 decision.left_out += [placed] * (placed.pid not in others)
-                ruled_on = self.cut_work if run.fault in OPEN_TO_CADENCE else self.spoken_for
+                ruled_on = self.cut_work if run.fault and not run.fault.is_final else self.spoken_for
                 ruled_on.update(event for calls in run.launches_by_block() for call in calls for event in call.work)
             else:
                 self.scoped[run] = [found for found in placed if found.pid not in others]
@@ -84,36 +101,28 @@ class _Decider:
 
     def _fitting_stacks(self) -> set[str]:
         """A pipeline stage is shallower than its model's config."""
-        first_layer = self.request.first_layer
+        passes, depths, first_layer = self.decision.passes, self.request.depths, self.request.first_layer
+        unlike = unlike_a_tower(passes, depths, self.index)
         return {
             found.stack
-            for found in self.decision.passes
-            for depth in self.request.depths
-            if found.depth == depth.layers
-            or (depth.from_config and first_layer is not None and first_layer + found.depth <= depth.layers)
+            for found in passes
+            for depth in depths
+            if (found.depth == depth.layers and found not in unlike)
+            or (
+                depth.from_config
+                and not depth.is_tower
+                and first_layer is not None
+                and first_layer + found.depth <= depth.layers
+            )
         }
-
-    def _require_stated_depth(self) -> None:
-        decision = self.decision
-        if self.depths and decision.passes and not self._fitting_stacks():
-            raise Refusal(depth_misfit(self.request.depths, decision.passes, decision.candidates))
-
-    def _main_stacks(self) -> set[str]:
-        """Where --first-layer applies: in each named stage, the fitting stack with the most work."""
-        fitting = self._fitting_stacks()
-        by_stage: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
-        for found in self.decision.passes:
-            if found.stack in fitting or not fitting:
-                by_stage[stage_in_name(str(found.pid))][found.stack] += found.end_ns - found.start_ns
-        return {time_ns.most_common(1)[0][0] for time_ns in by_stage.values()}
 
     def _by_anchor(self, claim: Claim) -> None:
         decision = self.decision
         training = training_passes(self.host, {run: passes for run, passes in self.scoped.items() if passes})
         passes = Unscoped(self.host, self.request, decision).by_anchor(claim, training.passes)
-        numbered = apply_first_layer(passes, self.index, self.request.numbering, {passes[0].stack})
-        decision.passes, decision.left_out = numbered.passes, numbered.left_out
-        decision.notes += numbered.notes
+        decision.left_out = []
+        self._go_on_with(without_false_towers(passes, self.request.depths, self.index))
+        self._go_on_with(apply_first_layer(decision.passes, self.index, self.request.numbering, ()))
 
     def _drop_interleaved_passes(self) -> None:
         """One flat row cannot show two passes at once. Passes may still overlap by the end of a layer."""
@@ -124,7 +133,7 @@ class _Decider:
                     tangled |= {earlier, later}
         tangled |= {found for found in self.decision.passes if found.forward in tangled}
         for found in (found for found in self.decision.passes if found in tangled):
-            self.decision.leave_out(found, "it is interleaved with another pass, as micro-batches are")
+            self.decision.leave_out(found, "it is interleaved with another pass, as micro-batches are", ONE_BATCH)
         self.decision.passes = [found for found in self.decision.passes if found not in tangled]
 
     def _number_passes(self) -> None:

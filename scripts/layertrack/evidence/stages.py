@@ -2,52 +2,33 @@
 
 from __future__ import annotations
 
-import re
-from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from enum import Enum, auto
-from operator import attrgetter
+from typing import NamedTuple
 
 from layertrack.errors import Refusal
 from layertrack.evidence.depth import Depth
-from layertrack.evidence.model import Findings, Pass, is_communication, is_embedding
+from layertrack.evidence.model import Findings, Pass
+from layertrack.evidence.pipeline import Stack, Stage, pipeline_size, stage_in_name, stages_of
 from layertrack.trace.index import RowId, TraceIndex
 
-# ...-TP-0-PP-2.trace.json.gz, dp0_pp1_tp0, [TP00-PP01] 0, TP0PP1
-_STAGE = re.compile(r"(?i)(?<![a-z])pp[-_]?(?:rank[-_]?)?(\d+)")
-_RECEIVE = re.compile(r"(?i)recv|receive")
-_LEAD_EVENTS = 64
+_FROM_THE_SPLIT = (
+    "Take the first layer from the deployment's pipeline split, or ask whoever ran it. "
+    "If the run had no pipeline stages, that number is 0."
+)
+_CHECK_THE_SPLIT = "Check --first-layer against the deployment's pipeline split."
 
 
-@dataclass(frozen=True)
-class Numbering:
-    first_layer: int | None = None
+class Numbering(NamedTuple):
+    first_layers: tuple[int, ...] = ()  # one, or one for each chunk of the model on a GPU
     configured: Depth | None = None  # the whole model's depth
     beside_later_stage: bool = False  # another trace in the folder is one
+    in_folder: bool = False
 
 
-@dataclass(frozen=True)
-class _Stage:
-    is_later: bool
-    sign: str
-    number: int | None = None  # where a name states it
-
-
-class _Opening(Enum):
-    """What a pass's first layer follows."""
-
-    EMBEDDING = auto()
-    SEND = auto()  # that of the pass before, and no receive
-    RECEIVE = auto()
-    SEND_OR_RECEIVE = auto()
-
-
-def stage_in_name(name: str) -> int | None:
-    """Engines append the rank to a job's name, which may state the number of stages."""
-    numbers = _STAGE.findall(name)
-    return int(numbers[-1]) if numbers else None
+class _Objection(NamedTuple):
+    reason: str
+    advice: str
 
 
 def require_one_later_stage(stages: Iterable[int | None], advice: str) -> None:
@@ -56,104 +37,127 @@ def require_one_later_stage(stages: Iterable[int | None], advice: str) -> None:
 
 
 def apply_first_layer(
-    passes: list[Pass], index: TraceIndex, numbering: Numbering, main_stacks: Collection[str]
+    passes: list[Pass], index: TraceIndex, numbering: Numbering, fitting: Collection[str]
 ) -> Findings:
-    findings, first_layer, stages = Findings(), numbering.first_layer, _stages(passes, index)
-    if first_layer is not None:
-        require_one_later_stage((stage.number for stage in stages.values()), "Label one at a time, with --pid.")
+    """`fitting` names the stacks that the stated depth describes. It is empty if none is stated."""
+    findings, is_stated = Findings(), bool(numbering.first_layers)
+    stacks, stages = stages_of(passes, index, numbering.configured, is_a_stage=any(numbering.first_layers))
+    if is_stated:
+        _require_one_stage(stages.values(), index, numbering)
+    described = {key: own for key, own in stacks.items() if own[0].stack in fitting or not fitting}
+    starts = _stated_starts(described, stages, numbering.first_layers)
     has_later_stage = (
         numbering.beside_later_stage
+        or (numbering.in_folder and pipeline_size(index) > 1)
         or any(stage.is_later for stage in stages.values())
         or any(stage_in_name(str(gpu.pid)) for gpu in index.gpus)
     )
-    for found in passes:
-        stage = stages.get((found.pid, found.stack))
-        wanted = first_layer if found.stack in main_stacks or found.recorded_first_layer == first_layer else None
+    for key, own in stacks.items():
+        stage, wanted = stages.get(key), starts.get(key)
+        if own[0].recorded_first_layer in numbering.first_layers and (wanted is None or own[0].recorded_first_layer):
+            wanted = own[0].recorded_first_layer
         if wanted and stage and not stage.is_later and has_later_stage:
             wanted = 0
             note = f"The first stage ({stage.sign}) keeps its numbers from L0; --first-layer is the later stage's."
             findings.notes += [note] * (note not in findings.notes)
-        if objection := _objection(found.recorded_first_layer, stage, wanted, is_stated=first_layer is not None):
-            findings.leave_out(found, objection)
-            continue
-        if wanted and (whole := numbering.configured) and wanted + found.depth > whole.layers:
-            raise Refusal(
-                f"{found.depth} layers from --first-layer {wanted} end at L{wanted + found.depth - 1}, but the model "
-                f"has {whole.layers} by {whole.source}. Check the first layer; a whole model needs none."
-            )
-        if wanted and not found.recorded_first_layer and not (stage and stage.is_later):
-            found.verification = "asserted" if found.verification == "verified" else found.verification
-            sign = "an embedding comes before the first layer" if found.has_embedding else "nothing shows a later stage"
-            note = f"The numbers from L{wanted} rest on --first-layer alone: {sign}. A whole model starts at L0."
-            findings.notes += [note] * (note not in findings.notes)
-        for layer in found.layers:
-            layer.layer_id += wanted or 0
-        findings.passes.append(found)
+        chunks = _unnumbered_chunks(described, stages, key.pid)
+        for found in own:
+            if wanted is None and key in chunks and len(chunks) > 1:
+                findings.leave_out(found, *_several_chunks(chunks))
+            elif objection := _objection(found.recorded_first_layer, stage, wanted, is_stated=is_stated):
+                findings.leave_out(found, *objection)
+            else:
+                found.stack = key.name
+                _number(found, wanted or 0, stage, numbering.configured, findings)
     return findings
 
 
-def _objection(recorded: int | None, stage: _Stage | None, wanted: int | None, *, is_stated: bool) -> str | None:
-    if wanted is None and recorded:
-        return (
-            f"its layers are numbered from {recorded}, so it is cut, or a later pipeline stage; "
-            f"for a stage, pass --first-layer {recorded}"
+def _require_one_stage(stages: Collection[Stage], index: TraceIndex, numbering: Numbering) -> None:
+    require_one_later_stage((stage.number for stage in stages), "Label one at a time, with --pid.")
+    if numbering.in_folder and pipeline_size(index) > 2 and any(stage.number for stage in stages):
+        raise Refusal(
+            f"one --first-layer cannot number a folder from a run of {pipeline_size(index)} pipeline stages. "
+            "Label each later stage's traces one by one."
         )
+
+
+def _stated_starts(
+    stacks: dict[Stack, list[Pass]], stages: dict[Stack, Stage], first_layers: tuple[int, ...]
+) -> dict[Stack, int]:
+    """Where --first-layer applies: to each chunk in turn or, in each named stage, to the stack with the most work."""
+    if len(first_layers) > 1:
+        return {
+            key: start
+            for pid in {key.pid for key in stacks}
+            for key, start in zip(_listed_chunks(stacks, stages, pid, len(first_layers)), first_layers, strict=True)
+        }
+    weights: defaultdict[int | None, defaultdict[str, int]] = defaultdict(lambda: defaultdict(int))
+    later = {key for key in stacks if key in stages and stages[key].is_later}
+    for key, own in stacks.items():
+        if key in later or all(other.pid != key.pid for other in later):
+            weights[stage_in_name(str(key.pid))][key.name] += sum(found.end_ns - found.start_ns for found in own)
+    main = {max(time_ns, key=time_ns.__getitem__) for time_ns in weights.values()}
+    return {
+        key: start
+        for start in first_layers
+        for key in stacks
+        if key.name in main and len(_unnumbered_chunks(stacks, stages, key.pid)) < 2
+    }
+
+
+def _unnumbered_chunks(stacks: dict[Stack, list[Pass]], stages: dict[Stack, Stage], pid: RowId) -> list[Stack]:
+    return [key for key in stacks if key.pid == pid and key in stages and stages[key].is_chunk]
+
+
+def _listed_chunks(stacks: dict[Stack, list[Pass]], stages: dict[Stack, Stage], pid: RowId, count: int) -> list[Stack]:
+    """The list may leave out a chunk that opens with the embedding."""
+    every = [key for key in stacks if key.pid == pid]
+    for chunks in (_unnumbered_chunks(stacks, stages, pid), every):
+        if len(chunks) == count:
+            return chunks
+    raise Refusal(
+        f"--first-layer gives {count} numbers, but GPU {pid} shows {len(every)} stack(s) of layers. Give one number "
+        "for each. Chunks that run the same kernels can be told apart only by their scopes: capture with_stack=True."
+    )
+
+
+def _several_chunks(chunks: list[Stack]) -> _Objection:
+    names = ", ".join(key.name for key in chunks)
+    example = ",".join(chr(ord("A") + at % 26) for at in range(len(chunks)))
+    return _Objection(
+        f"its GPU runs {len(chunks)} chunks of a model, and --first-layer needs a number for each",
+        f"Pass --first-layer {example}, in the order in which the chunks first run in this trace ({names}). "
+        "Take the numbers from the deployment's pipeline split.",
+    )
+
+
+def _objection(recorded: int | None, stage: Stage | None, wanted: int | None, *, is_stated: bool) -> _Objection | None:
+    if wanted is None and recorded:
+        reason = f"its layers are numbered from {recorded}, so it is cut, or a later pipeline stage"
+        return _Objection(f"{reason}; for a stage, pass --first-layer {recorded}", _FROM_THE_SPLIT)
     # A name tells of every stack in the trace, a tower too. A receive tells of this one.
-    if stage and stage.is_later and wanted is None and not (is_stated and stage.number):
-        return f"it is a later pipeline stage ({stage.sign}); pass --first-layer with the number of its first layer"
+    if stage and stage.is_later and wanted is None and (stage.is_chunk or not (is_stated and stage.number)):
+        reason = f"it is a later pipeline stage ({stage.sign}); pass --first-layer with the number of its first layer"
+        return _Objection(reason, _FROM_THE_SPLIT)
     if recorded and wanted != recorded and (recorded, wanted) != (1, 0):
-        return f"its layers are numbered from {recorded}, against --first-layer {wanted}"
-    if wanted and not recorded and stage and stage.number == 0:
-        return f"it is the first pipeline stage ({stage.sign}), against --first-layer {wanted}"
+        return _Objection(f"its layers are numbered from {recorded}, against --first-layer {wanted}", _CHECK_THE_SPLIT)
+    if wanted and not recorded and stage and stage.number == 0 and not stage.is_later:
+        reason = f"it is the first pipeline stage ({stage.sign}), against --first-layer {wanted}"
+        return _Objection(reason, _CHECK_THE_SPLIT)
     return None
 
 
-def _stages(passes: list[Pass], index: TraceIndex) -> dict[tuple[RowId, str], _Stage]:
-    stacks = defaultdict(list)
-    for found in passes:
-        stacks[found.pid, found.stack].append(found)
-    return {key: stage for key, own in stacks.items() if (stage := _stage_of(own, index))}
-
-
-def _stage_of(passes: list[Pass], index: TraceIndex) -> _Stage | None:
-    for name, place in ((str(passes[0].pid), "its process name"), (index.path.name, "the file name")):
-        if (number := stage_in_name(name)) is not None:
-            return _Stage(number > 0, f"PP {number} in {place}", number)
-    # One pass that opens with a receive shows what the whole stack is.
-    openings = {_opening(found, index) for found in passes}
-    if _Opening.RECEIVE in openings or (_Opening.SEND_OR_RECEIVE in openings and _Opening.SEND not in openings):
-        return _Stage(True, "a receive comes where the embedding should be")
-    return _Stage(False, "no receive comes before its layers") if openings - {None} else None
-
-
-def _opening(found: Pass, index: TraceIndex) -> _Opening | None:
-    gpu = next((gpu for gpu in index.gpus if gpu.pid == found.pid), None)
-    if found.has_embedding:
-        return _Opening.EMBEDDING
-    if gpu is None or found.layers[0].layer_id:
-        return None
-    # The first layer may have taken in the receive, in place of its norm, and the last the send.
-    inner = found.layers[1:-1] or found.layers[1:]
-    own = Counter(event.name for layer in inner for event in layer.work)
-    end = bisect_left(gpu.work, found.start_ns, key=attrgetter("start_ns")) + 1
-    lead = [event.name for event in gpu.work[max(end - _LEAD_EVENTS, 0) : end] if event.category == "kernel"][::-1]
-    layer_kernels = 0
-    for at, name in enumerate(lead):
-        if name in own:
-            layer_kernels += 1
-        elif _RECEIVE.search(name):
-            return _direction(lead[at + 1 : at + 5], lead[:at], own)
-        elif is_embedding(name):
-            return _Opening.EMBEDDING
-        if layer_kernels > own.total() / max(2 * len(inner), 1) + 2:  # this is the pass before
-            break
-    return None
-
-
-def _direction(earlier: list[str], later: list[str], own: Collection[str]) -> _Opening:
-    """One kernel serves both ways. Straight after the layers, with room for an embedding, it is the send."""
-    # A gather may be the embedding, but it also fetches positions and cache slots.
-    has_room = len(later) > 2 or any("gather" in name.lower() and not is_communication(name) for name in later)
-    if not has_room or any(map(_RECEIVE.search, earlier)):
-        return _Opening.RECEIVE
-    return _Opening.SEND if sum(name in own for name in earlier) >= 2 else _Opening.SEND_OR_RECEIVE
+def _number(found: Pass, start: int, stage: Stage | None, whole: Depth | None, findings: Findings) -> None:
+    if start and whole and start + found.depth > whole.layers:
+        raise Refusal(
+            f"{found.depth} layers from --first-layer {start} end at L{start + found.depth - 1}, but the model "
+            f"has {whole.layers} by {whole.source}. Check the first layer; a whole model needs none."
+        )
+    if start and not found.recorded_first_layer and not (stage and stage.is_later):
+        found.verification = "asserted" if found.verification == "verified" else found.verification
+        sign = "an embedding comes before the first layer" if found.has_embedding else "nothing shows a later stage"
+        note = f"The numbers from L{start} rest on --first-layer alone: {sign}. A whole model starts at L0."
+        findings.notes += [note] * (note not in findings.notes)
+    for layer in found.layers if start else ():
+        layer.layer_id += start
+    findings.passes.append(found)

@@ -103,6 +103,15 @@ class Thread:
     forward_op_starts_ns: dict[int, int] = field(default_factory=dict)  # by sequence number
 
 
+class Unjoined(NamedTuple):
+    """A run of work on one stream, whose launches the trace does not settle."""
+
+    work: list[GpuEvent]
+    before: GpuEvent | None  # the nearest work on that stream that has a launch
+    after: GpuEvent | None
+    is_disputed: bool  # some of it has the id of a launch that cannot be its own
+
+
 @dataclass(eq=False)
 class Gpu:
     pid: RowId
@@ -113,6 +122,7 @@ class Gpu:
     others: list[GpuEvent] = field(default_factory=list)
     flows_by_row: list[BoundFlows] = field(default_factory=list)
     host_pid: RowId | None = None
+    unjoined: list[Unjoined] = field(default_factory=list)
 
     def stream_count(self) -> int:
         return len({event.stream for event in self.work})

@@ -16,12 +16,14 @@ _LAST_WORD = re.compile(r"[A-Z]+[a-z]*(?:\d[dD])?$")
 # Modules that change the shape of what passes between layers
 _CONNECTOR = re.compile(r"(?:Merg(?:er|ing)|(?:Down|Up)sampl(?:er?|ing)|Adapter|Projector)(?:\d[dD])?$")
 _ATTENTION = re.compile(r"Attention|Attn")
+# Where a block stands in an hourglass model. Each place is a list of its own: down_blocks, mid_block, up_blocks.
+_PLACE = re.compile(r"(Down|Up|Mid|Cent)(?:dle|er|re)?(?![a-z])")
 
 
-def choose_blocks(parent: Node) -> list[Node]:
+def choose_blocks(parent: Node, among: list[Node] | None = None) -> list[Node]:
     """The children that repeat as layers do, with any of other classes that belong among them."""
     by_class: defaultdict[str, list[Node]] = defaultdict(list)
-    for child in parent.children:
+    for child in parent.children if among is None else among:
         if _could_be_a_layer(child, parent):
             by_class[child.module_class].append(child)
     repeated = [nodes for nodes in by_class.values() if _instances(nodes) > 1]
@@ -34,6 +36,17 @@ def choose_blocks(parent: Node) -> list[Node]:
         blocks = sorted(blocks + joining[0], key=lambda node: node.scope.start_ns)
         others.remove(joining[0])
     return blocks
+
+
+def opposite_blocks(parent: Node, blocks: list[Node]) -> list[Node]:
+    """A U-Net's down blocks, where `blocks` are its up blocks, and the reverse."""
+    opposite = {"Down": "Up", "Up": "Down"}.get(place_of(blocks[0]))
+    return choose_blocks(parent, [child for child in parent.children if place_of(child) == opposite])
+
+
+def place_of(node: Node) -> str:
+    match = _PLACE.search(node.module_class)
+    return match[1] if match else ""
 
 
 def identities(blocks: list[Node]) -> list[str]:
@@ -100,11 +113,13 @@ def _belongs(nodes: list[Node], blocks: list[Node], typical_weight: float, paren
     samples = {block.module_class: block for block in blocks[len(blocks) // 2 :] + blocks[: len(blocks) // 2]}
     if any(inner.own_class in samples for inner in node.core.descendants()):
         return False  # a tower or a prediction head with layers of its own
+    if place_of(node) != place_of(blocks[0]) and _are_stages(blocks):
+        return False
     same_word = any(_last_word(node) == _last_word(sample) for sample in samples.values())
     if not same_word and any(node.own_class in _composite_parts(sample) for sample in samples.values()):
         return False  # part of a layer whose own scope is missing
     if any(_composite_parts(node) & _composite_parts(sample) for sample in samples.values()):
-        return True
+        return same_word or not _are_stages(blocks)  # all of a convolutional model is made of the same few blocks
     if is_connector(node):
         return False
     share = node.weight / typical_weight
@@ -122,6 +137,13 @@ def _belongs(nodes: list[Node], blocks: list[Node], typical_weight: float, paren
         len(own & theirs) >= max(2, 0.5 * len(own), 0.4 * len(theirs))
         for theirs in map(Node.features, samples.values())
     )
+
+
+def _are_stages(blocks: list[Node]) -> bool:
+    """Stages have a place in their name, or hold smaller blocks: the same one comes twice, and no attention."""
+    parts = [child for child in blocks[0].core.children if child.children]
+    repeats = len({part.own_class for part in parts}) < len(parts) and not any(map(is_attention, parts))
+    return repeats or bool(place_of(blocks[0]))
 
 
 def _last_word(node: Node) -> str:

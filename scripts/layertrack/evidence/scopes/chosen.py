@@ -9,9 +9,14 @@ from itertools import groupby, pairwise
 from layertrack.evidence.host import HostThread, launches_between, step_phase
 from layertrack.evidence.scopes.modules import as_run, split_into_runs
 from layertrack.evidence.scopes.numbered import layer_number
-from layertrack.evidence.scopes.run import START_NOT_SHOWN, Block, ScopedRun
-from layertrack.evidence.scopes.tree import Node, Siblings, build_tree
+from layertrack.evidence.scopes.run import GIVE_THE_DEPTH, START_NOT_SHOWN, Block, Fault, ScopedRun
+from layertrack.evidence.scopes.tree import Node, Siblings, build_trees
 from layertrack.trace.index import MODULE_PREFIX
+
+_ONLY_SOME = Fault("--layer-scope matches only some blocks of their class", "Make --layer-scope match them all.")
+_ONE_NAME = Fault(
+    "its scopes all have one name, so only the model's depth (--config) shows that this is one pass", GIVE_THE_DEPTH
+)
 
 
 def matches(pattern: re.Pattern[str], name: str) -> bool:
@@ -31,9 +36,11 @@ def chosen_runs(
     scopes = [
         s for s in host.forward_scopes if not only_modules or s.name.startswith(MODULE_PREFIX) or step_phase(s.name)
     ]
-    nodes = sorted(_outermost(build_tree(scopes, host.thread, on_gpu=on_gpu), chosen), key=lambda n: n.scope.start_ns)
+    nodes = sorted(_outermost(build_trees(scopes, host, on_gpu=on_gpu), chosen), key=lambda n: n.scope.start_ns)
     runs: list[ScopedRun] = []
-    for _, in_one_model in groupby(nodes, key=_model_call):
+    for _, in_one_model in groupby(
+        nodes, key=lambda node: _model_call(node) or host.window_at(node.scope.start_ns).start_ns
+    ):
         parts: list[tuple[Siblings, ScopedRun]] = []
         for parent, group in groupby(in_one_model, key=lambda node: node.parent):
             assert parent
@@ -45,14 +52,14 @@ def chosen_runs(
                 classes = {node.own_class for node in blocks}
                 if any(node.own_class in classes and node.scope.name not in chosen for node in parent.children):
                     for _, run in own:
-                        run.fault = "--layer-scope matches only some blocks of their class; make it match them all"
+                        run.fault = _ONLY_SOME
                 parts += own
         runs += _joined_across_parents(parts, depths)
     return runs
 
 
-def _outermost(root: Node, chosen: set[str]) -> Iterator[Node]:
-    pending = [root]
+def _outermost(roots: list[Node], chosen: set[str]) -> Iterator[Node]:
+    pending = list(roots)
     while pending:
         node = pending.pop()
         if node.scope.name in chosen:
@@ -120,6 +127,6 @@ def _runs_by_position(parent: Node, nodes: list[Node], host: HostThread, depths:
         shown = parent.parent is not None and not host.is_cut(parent.scope)
         fault = None if shown or (first and end < len(nodes)) else START_NOT_SHOWN
         if not nodes[0].on_gpu and len(blocks) not in depths:
-            fault = "its scopes all have one name, so only the model's depth (--config) shows that this is one pass"
+            fault = _ONE_NAME
         runs.append(ScopedRun(host, nodes[0].own_class, blocks, f"{len(blocks)} {nodes[0].own_class} scopes", fault))
     return runs

@@ -9,7 +9,7 @@ from statistics import median
 
 from layertrack.evidence.host import HostThread, launches_between
 from layertrack.evidence.model import is_embedding
-from layertrack.evidence.scopes.blocks import resembles_a_layer
+from layertrack.evidence.scopes.blocks import place_of, resembles_a_layer
 from layertrack.evidence.scopes.tree import Node, Siblings
 
 _FEWEST_NAMES = 3  # a final norm and a head have two of any layer's kernels
@@ -25,6 +25,7 @@ def possible_layers(siblings: Siblings, holds_a_stack: Callable[[Node], bool]) -
     def is_possible(node: Node) -> bool:
         return (
             0.3 * typical <= node.weight <= 3 * typical
+            and (place_of(node) == place_of(blocks[0]) or not place_of(blocks[0]))
             and resembles_a_layer(node, siblings.parent)
             and not any(inner.own_class in classes or is_embedding(inner.own_class) for inner in node.descendants())
             and not holds_a_stack(node)

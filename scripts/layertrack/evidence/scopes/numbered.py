@@ -11,7 +11,17 @@ from functools import cache
 from itertools import groupby, pairwise
 
 from layertrack.evidence.host import HostThread, launches_between, outermost, step_phase
-from layertrack.evidence.scopes.run import END_NOT_SHOWN, START_NOT_SHOWN, Block, ScopedRun
+from layertrack.evidence.scopes.run import (
+    END_NOT_SHOWN,
+    GIVE_THE_DEPTH,
+    ONE_BATCH,
+    SCOPES_MISSING,
+    START_NOT_SHOWN,
+    Block,
+    Fault,
+    ScopedRun,
+)
+from layertrack.evidence.unclosed import ClosedFrames
 from layertrack.trace.index import MODULE_PREFIX, Scope
 
 # model.layers.3, FSDP::pre_forward (layers.3), transformer.h.3.attn, Layer 3, decoder_block_3, layers[3]
@@ -21,7 +31,11 @@ _PATH = re.compile(r"\w\.\d")
 _ANY_NUMBER = re.compile(r"(\D*?)\W?(\d{1,5})(?!\d)")
 # FSDP::post_backward_reduce (layers.3), FSDP::all_gather (layers.4)
 _NOT_THE_FORWARD = re.compile(r"(?i)backward|bwd|prefetch|^FSDP::(?!p\w+_forward)")
-_COUNTS_DOWN = "its layers count down, as in a backward pass"
+_COUNTS_DOWN = Fault("its layers count down, as in a backward pass", "Capture the forward pass too.")
+_TWICE = Fault("a layer's scope comes twice in a row, as when two micro-batches are interleaved", ONE_BATCH)
+_SEVERAL_LAYERS = Fault("its annotations name several layers at once", GIVE_THE_DEPTH)
+# FSDP::pre_forward (layers.2, layers.3), layers.2-3, layers[2:4]
+_FURTHER_NUMBER = re.compile(r"[-:]\d|,\s*[\w.\[]*\d")
 _FEWEST_COUNTING_DOWN = 3
 
 
@@ -55,7 +69,7 @@ class _Numbered:
 
 def numbered_runs(host: HostThread, scopes: list[Scope], depths: Collection[int], *, chosen: bool) -> list[ScopedRun]:
     by_stack: defaultdict[str, list[tuple[int, Scope]]] = defaultdict(list)
-    numbered = [scope for scope in scopes if layer_number(scope.name, any_number=chosen)]
+    numbered, unsure = _closed([scope for scope in scopes if layer_number(scope.name, any_number=chosen)], host)
     for scope in outermost(numbered if chosen else _without_passes(numbered)):
         if found := layer_number(scope.name, any_number=chosen):
             by_stack[found[0]].append((found[1], scope))
@@ -67,7 +81,7 @@ def numbered_runs(host: HostThread, scopes: list[Scope], depths: Collection[int]
         for layers, fault in zip(passes + countdowns, faults, strict=True):
             names = [identity(stack, layer.number) for layer in layers]
             blocks = [
-                Block(layer.scopes[0].start_ns, layer.scopes[-1].end_ns, [name])
+                Block(layer.scopes[0].start_ns, layer.scopes[-1].end_ns, [name], not unsure.isdisjoint(layer.scopes))
                 for layer, name in zip(layers, names, strict=True)
             ]
             evidence = f"{len(blocks)} {stack}.N annotations"
@@ -75,6 +89,37 @@ def numbered_runs(host: HostThread, scopes: list[Scope], depths: Collection[int]
             if chosen or _hold_their_work(run):
                 runs.append(run)
     return runs
+
+
+def _closed(scopes: list[Scope], host: HostThread) -> ClosedFrames:
+    """An annotation that was never closed holds the next of its series, or the rest of the capture."""
+    ends_ns: dict[Scope, int] = {}
+    latest: dict[str, Scope] = {}
+    for scope in scopes:
+        series = _series(scope.name)
+        # Hooks and a wrapper may each annotate the same layer, one inside the other.
+        if (earlier := latest.get(series)) and earlier.name != scope.name and scope.start_ns < earlier.end_ns - 1000:
+            ends_ns[earlier] = scope.start_ns
+        latest[series] = scope
+    for scope in latest.values():
+        if _runs_on_to_the_end(scope, scopes, host):
+            ends_ns[scope] = scope.end_ns
+    closed = {scope: Scope(scope.start_ns, end_ns, scope.name) for scope, end_ns in ends_ns.items()}
+    return ClosedFrames([closed.get(scope, scope) for scope in scopes], set(closed.values()))
+
+
+@cache
+def _series(name: str) -> str:
+    return re.sub(r"\d+", "#", name, count=1)
+
+
+def _runs_on_to_the_end(last: Scope, scopes: list[Scope], host: HostThread) -> bool:
+    """Whether the last of a series launches more than any before it, and nothing is launched after it."""
+    if any(call.work for call in launches_between(host.thread, last.end_ns, host.windows[-1].end_ns)):
+        return False
+    own = [scope for scope in scopes if _series(scope.name) == _series(last.name)]
+    *earlier, count = (sum(len(call.work) for call in launches_between(host.thread, s.start_ns, s.end_ns)) for s in own)
+    return count > max(earlier, default=count)
 
 
 def _without_passes(scopes: list[Scope]) -> Iterator[Scope]:
@@ -135,11 +180,14 @@ def _without_drafts(layers: list[_Numbered]) -> list[_Numbered]:
 
 def _fault(
     layers: list[_Numbered], passes: list[list[_Numbered]], host: HostThread, depths: Collection[int]
-) -> str | None:
+) -> Fault | None:
     if any(layer.runs_twice() for layer in layers):
-        return "a layer's scope comes twice in a row, as when two micro-batches are interleaved"
+        return _TWICE
     if layers[-1].number - layers[0].number >= len(layers):
-        return "some of its layers' scopes are missing"
+        if any(_names_several(scope.name) for layer in layers for scope in layer.scopes):
+            # The order of the kernels would number them from 0.
+            return _SEVERAL_LAYERS._replace(is_final=layers[0].number > 0)
+        return SCOPES_MISSING
     if host.is_cut(layers[0].scopes[0]) or (layers is passes[0] and _lacks_parts(layers, passes, 0)):
         return START_NOT_SHOWN
     if host.is_cut(layers[-1].scopes[-1]) or (layers is passes[-1] and _lacks_parts(layers, passes, -1)):
@@ -149,12 +197,17 @@ def _fault(
     return None
 
 
+def _names_several(name: str) -> bool:
+    match = _NUMBERED.search(name)
+    return bool(match and _FURTHER_NUMBER.match(name, match.end()))
+
+
 def _ends_the_capture(last: Scope, host: HostThread) -> bool:
     """Even where no head follows, the profiler's own stop does. Without launches, the thread shows too little."""
     launches = host.thread.launches
     if not launches or max(launches[-1].start_ns, host.last_switch_ns) >= last.end_ns:
         return False
-    return all(scope.end_ns <= last.end_ns for scope in host.thread.scopes)
+    return all(scope.end_ns <= last.end_ns for scope in host.scopes)
 
 
 def _lacks_parts(layers: list[_Numbered], passes: list[list[_Numbered]], end: int) -> bool:

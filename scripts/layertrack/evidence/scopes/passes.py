@@ -6,18 +6,33 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from layertrack.evidence.host import Host, HostThread, Spans, launches_kernels
-from layertrack.evidence.model import Layer, LeftOut, Pass
+from layertrack.evidence.host import Host, HostThread, Spans, launches_between, launches_kernels
+from layertrack.evidence.model import HostSpan, Layer, LeftOut, Pass
 from layertrack.evidence.scopes.chosen import chosen_runs, matches
 from layertrack.evidence.scopes.modules import module_runs
 from layertrack.evidence.scopes.numbered import numbered_runs
-from layertrack.evidence.scopes.run import END_NOT_SHOWN, START_NOT_SHOWN, ScopedRun
-from layertrack.trace.index import GpuEvent, RowId
-
-GRAPH_CAPTURE = (
-    "its launches never ran on the GPU, as in a graph capture; pass this file as --reference-trace "
-    "for a trace of the replay"
+from layertrack.evidence.scopes.run import (
+    END_NOT_SHOWN,
+    GIVE_THE_DEPTH,
+    ONE_BATCH,
+    SCOPES_MISSING,
+    START_NOT_SHOWN,
+    WHOLE_STEPS,
+    Fault,
+    ScopedRun,
 )
+from layertrack.trace.calls import call_kind
+from layertrack.trace.index import GpuEvent, RowId, TraceIndex
+
+_GRAPH_CAPTURE = Fault(
+    "its launches never ran on the GPU, as in a graph capture; pass this file as --reference-trace",
+    "Label a trace of the graph's replay, with this file as its reference.",
+)
+_LOST_RECORDS = (
+    "The profiler lost GPU records, or stopped too early. Capture fewer steps, and synchronize before the stop."
+)
+_OTHER_ORDER = Fault("it runs the layers in another order than other passes do", ONE_BATCH)
+_UNSURE_END = "the profiler lost the end of its scope, so it may hold work that is not its own"
 
 
 def find_runs(host: Host, pattern: re.Pattern[str] | None, depths: Collection[int]) -> list[ScopedRun]:
@@ -66,8 +81,10 @@ def _reconciled(numbered: list[ScopedRun], by_modules: list[ScopedRun]) -> list[
             kept.append(run)
         elif len(set(places)) == 1 and len(places) > 1:
             inside_one[twin, run.identities()[0]].setdefault(at, []).append(run)
-        elif None in places and len(twin.blocks) < len(run.blocks) and not run.fault:
-            overruled.add(twin)  # only some layers were annotated
+        elif (None in places or twin.fault) and len(twin.blocks) < len(run.blocks) and not run.fault:
+            overruled.add(twin)  # only some layers were annotated, or several at once
+            if twin.recorded_first_layer and twin.recorded_first_layer + at > 1 and places[0]:
+                run.recorded_first_layer = twin.recorded_first_layer + at
             kept.append(run)
         elif not twin.recorded_first_layer:
             doubts_only_the_blocks = None not in places and run.fault not in (START_NOT_SHOWN, END_NOT_SHOWN)
@@ -111,29 +128,29 @@ def _require_every_layer(stack: list[ScopedRun]) -> None:
         if run.fault:
             continue
         if len(run.blocks) < len(layers):
-            run.fault = f"it holds only {len(run.blocks)} of the stack's {len(layers)} layers"
+            advice = WHOLE_STEPS if run.recorded_first_layer is None else f"{WHOLE_STEPS} {SCOPES_MISSING.advice}"
+            run.fault = Fault(f"it holds only {len(run.blocks)} of the stack's {len(layers)} layers", advice)
         elif len(orders) > 1 and 2 * orders[run.identities()] <= orders.total():
-            run.fault = "it runs the layers in another order than other passes do"
+            run.fault = _OTHER_ORDER
 
 
-def place_on_gpus(run: ScopedRun, *, has_gpus: bool) -> list[Pass] | LeftOut:
+def place_on_gpus(run: ScopedRun, index: TraceIndex) -> list[Pass] | LeftOut:
     """One pass for each GPU that ran some of the layers."""
-    row, depth = run.host.thread.row, len(run.blocks)
+    row, depth, has_gpus = run.host.thread.row, len(run.blocks), bool(index.gpus)
     work = [[event for call in calls for event in call.work] for calls in run.launches_by_block()]
-    fault = run.fault
-    if has_gpus and not fault and not all(work):
-        missing = [number for number, events in enumerate(work) if not events]
-        fault = f"{len(missing)} of its {depth} layers have no GPU work in the capture, from position {missing[0]}"
-        if len(missing) == depth and any("BeginCapture" in call.name for call in run.host.thread.launches):
-            fault = GRAPH_CAPTURE
-    if fault:
+    if fault := run.fault or (_without_work(run, work, index) if has_gpus and not all(work) else None):
         first = next((events[0] for events in work if events), None)
-        return LeftOut(first.pid if first else row[0], run.stack, first.start_ns if first else run.start_ns, fault)
+        pid, start_ns = (first.pid, first.start_ns) if first else (row[0], run.start_ns)
+        return LeftOut(pid, run.stack, start_ns, fault.reason, fault.advice)
     if has_gpus:
         layers, evidence = layers_by_gpu(dict(enumerate(work))), f"{run.evidence}, joined to GPU work by correlation id"
     else:
         layers = {row[0]: [Layer(number, b.start_ns, b.end_ns, []) for number, b in enumerate(run.blocks)]}
         evidence = f"{run.evidence}, in host time"
+    for layer in (layer for own in layers.values() for layer in own):
+        block = run.blocks[layer.layer_id]
+        layer.doubt = _UNSURE_END if block.has_unsure_end else None
+        layer.scope = HostSpan(row, block.start_ns, block.end_ns)
     return [
         Pass(
             pid,
@@ -149,6 +166,29 @@ def place_on_gpus(run: ScopedRun, *, has_gpus: bool) -> list[Pass] | LeftOut:
         )
         for pid, gpu_layers in layers.items()
     ]
+
+
+def _without_work(run: ScopedRun, work: list[list[GpuEvent]], index: TraceIndex) -> Fault:
+    thread, missing = run.host.thread, [number for number, events in enumerate(work) if not events]
+    if len(missing) == len(work):
+        if any("BeginCapture" in call.name for call in thread.launches):
+            return _GRAPH_CAPTURE
+        if not any(call_kind(call.name) for call in launches_between(thread, run.start_ns, run.end_ns)):
+            return _without_launches(run, index)
+    reason = f"{len(missing)} of its {len(work)} layers have no GPU work in the capture, from position {missing[0]}"
+    return Fault(reason, _LOST_RECORDS)
+
+
+def _without_launches(run: ScopedRun, index: TraceIndex) -> Fault:
+    for other in index.threads.values():
+        if any(call.work for call in launches_between(other, run.start_ns, run.end_ns)):
+            reason = (
+                f"its scopes are on thread {run.host.thread.row[1]} and the launches of that time on thread "
+                f"{other.row[1]}, and the two do not fit together as one thread"
+            )
+            return Fault(reason, GIVE_THE_DEPTH)
+    reason = "its scopes hold no launches: the layers ran on the CPU, or the launches were not recorded"
+    return Fault(reason, GIVE_THE_DEPTH)
 
 
 def layers_by_gpu(work: dict[int, list[GpuEvent]]) -> dict[RowId, list[Layer]]:

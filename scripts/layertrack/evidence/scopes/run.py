@@ -3,16 +3,34 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from layertrack.evidence.host import HostThread, launches_between
 from layertrack.trace.index import Launch
 
-START_NOT_SHOWN = "its start is not in the capture, so its first layer could be any layer"
-END_NOT_SHOWN = "its end is not in the capture"
+
+class Fault(NamedTuple):
+    """Why a run is left out."""
+
+    reason: str
+    advice: str
+    is_final: bool = True  # otherwise the order of the kernels may yet show what the scopes do not
+
+
+WHOLE_STEPS = "Capture at least two full steps in one window, so that one pass is whole."
+GIVE_THE_DEPTH = "Pass the model's config.json with --config, or its depth with --num-layers."
+ONE_BATCH = "Capture with micro-batch overlap turned off."
 DEPTH_SETTLES = "the model's depth (--config) settles that"
-UNSCOPED_LAYER = f"work beside its scopes looks like a layer that has no scope; {DEPTH_SETTLES}"
-# The order of the kernels may yet show what these scopes do not.
-OPEN_TO_CADENCE = (START_NOT_SHOWN, END_NOT_SHOWN, UNSCOPED_LAYER)
+START_NOT_SHOWN = Fault("its start is not in the capture, so its first layer could be any layer", WHOLE_STEPS, False)
+END_NOT_SHOWN = Fault("its end is not in the capture", WHOLE_STEPS, False)
+UNSCOPED_LAYER = Fault(
+    f"work beside its scopes looks like a layer that has no scope; {DEPTH_SETTLES}", GIVE_THE_DEPTH, False
+)
+SCOPES_MISSING = Fault(
+    "some of its layers' scopes are missing",
+    "If records were lost, capture again. If this rank runs several chunks of the model, "
+    "label each by itself, with a --layer-scope that matches its layers and its --first-layer.",
+)
 
 
 @dataclass
@@ -20,6 +38,7 @@ class Block:
     start_ns: int
     end_ns: int
     names: list[str]  # the first tells this layer from the others; all of them may recur in a recompute
+    has_unsure_end: bool = False  # the profiler lost the scope's own end
 
 
 @dataclass(eq=False)
@@ -28,7 +47,7 @@ class ScopedRun:
     stack: str
     blocks: list[Block]
     evidence: str
-    fault: str | None = None
+    fault: Fault | None = None
     recorded_first_layer: int | None = None
     has_embedding: bool = False
 

@@ -12,7 +12,7 @@ from layertrack.evidence.host import Host, HostThread, Spans, outermost
 from layertrack.evidence.model import Findings, Layer, Pass
 from layertrack.evidence.scopes.numbered import identity, layer_number
 from layertrack.evidence.scopes.passes import layers_by_gpu
-from layertrack.evidence.scopes.run import ScopedRun
+from layertrack.evidence.scopes.run import WHOLE_STEPS, ScopedRun
 from layertrack.trace.index import AutogradOp, GpuEvent, Row
 
 Owner = tuple[ScopedRun, int]  # a forward pass and a position in it
@@ -51,7 +51,8 @@ def training_passes(host: Host, forward: Mapping[ScopedRun, list[Pass]]) -> Find
                 if direction == "recompute" or seen == len(run.blocks):
                     findings.passes += passes
                 elif passes:
-                    findings.leave_out(passes[0], f"its backward pass shows only {seen} of {len(run.blocks)} layers")
+                    reason = f"its backward pass shows only {seen} of {len(run.blocks)} layers"
+                    findings.leave_out(passes[0], reason, WHOLE_STEPS)
     return findings
 
 
@@ -97,7 +98,7 @@ def _recomputed(
             starts_ns[name_of(call.name)].append(call.start_ns)
         return starts_ns
 
-    again = (s for s in thread.thread.scopes if name_of(s.name) in places and thread.backward.at(s.start_ns))
+    again = (s for s in thread.scopes if name_of(s.name) in places and thread.backward.at(s.start_ns))
     for scope in outermost(again):
         candidates, op = places[name_of(scope.name)], thread.backward.at(scope.start_ns)
         origin = origins.get(op) if op else None

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from layertrack.evidence.host import launches_between, launches_kernels
+from layertrack.evidence.host import HostThread, launches_between, launches_kernels
 from layertrack.trace.index import MODULE_PREFIX, Launch, Scope, Thread
 
 # nn.Module: Qwen3DecoderLayer_12
@@ -44,11 +44,13 @@ class Node:
     @cached_property
     def core(self) -> Node:
         """The module inside any wrappers (checkpointing, FSDP), which add no work of their own."""
-        if len(self.children) == 1:
-            (child,) = self.children
-            if child.children and child.weight >= 0.8 * self.weight and child.own_class != "GraphModule":
-                return child.core
-        return self
+        node = self
+        while len(node.children) == 1:
+            (child,) = node.children
+            if not child.children or child.weight < 0.8 * node.weight or child.own_class == "GraphModule":
+                break
+            node = child
+        return node
 
     @cached_property
     def own_class(self) -> str:
@@ -59,7 +61,10 @@ class Node:
         return self.core.own_class
 
     def wrapped_names(self) -> list[str]:
-        return [self.scope.name] + ([] if self.core is self else self.children[0].wrapped_names())
+        nodes = [self]
+        while nodes[-1] is not self.core:
+            nodes += nodes[-1].children
+        return [node.scope.name for node in nodes]
 
     def part_names(self) -> list[str]:
         return [child.scope.name for child in self.core.children]
@@ -90,13 +95,21 @@ class Siblings:
     previous: Node | None  # the last block of the run before, under the same parent
 
 
-def build_tree(scopes: Iterable[Scope], thread: Thread, *, on_gpu: bool) -> Node:
-    root = Node(Scope(-(2**100), 2**100, ""), thread, on_gpu)
-    parent = root
+def build_trees(scopes: Iterable[Scope], host: HostThread, *, on_gpu: bool) -> list[Node]:
+    """One for each window, since what ran before a pause says nothing of a pass after it."""
+    roots: dict[int, Node] = {}
+    parent = None
     for scope in scopes:
-        while parent.parent and parent.scope.end_ns <= scope.start_ns:
+        while parent and parent.scope.end_ns <= scope.start_ns:
             parent = parent.parent
-        node = Node(scope, thread, on_gpu, parent)
+        if not parent or not parent.parent:
+            window = host.window_at(scope.start_ns)
+            if window.start_ns not in roots:
+                # On the CPU, a pause may be a long operator.
+                end_ns = window.end_ns if on_gpu else host.windows[-1].end_ns
+                roots[window.start_ns] = Node(Scope(window.start_ns, end_ns, ""), host.thread, on_gpu)
+            parent = roots[window.start_ns]
+        node = Node(scope, host.thread, on_gpu, parent)
         parent.children.append(node)
         parent = node
-    return root
+    return list(roots.values())

@@ -1,0 +1,67 @@
+"""What a tower's depth may label. Vision towers have 24, 27 or 32 layers, as do many language models and stages."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from operator import attrgetter
+
+from layertrack.evidence.depth import Depth
+from layertrack.evidence.model import Findings, Pass
+from layertrack.trace.index import TraceIndex
+
+_TOWER_CLASS = re.compile(r"(?i)vis(?:ion|ual)|vit(?![a-z])|clip|siglip|image|audio|speech|whisper|encoder")
+# A tower opens with a convolution over patches or frames. Not convert_kernel, moe_dispatch or causal_conv1d.
+_OPENS_A_TOWER = re.compile(r"(?i)(?<!causal_)conv(?!ert|ers)|im2col|vol2col|fprop|(?<!dis)patch|vis(?:ion|ual)")
+# reshape_and_cache_flash_kernel, paged_attention_v1, BatchDecodeWithPagedKVCacheKernel: a tower keeps no cache
+_DECODES = re.compile(r"(?i)kv_?cache|and_cache|paged_?(?:attention|kv)|kv_buffer")
+_LEAD_EVENTS = 64
+_ADVICE = (
+    "Check that the config is this model's. If the trace is a pipeline stage or a tower by itself, "
+    "or the config omits the language model's depth, pass the depth with --num-layers."
+)
+
+
+def unlike_a_tower(passes: list[Pass], depths: list[Depth], index: TraceIndex) -> set[Pass]:
+    """The passes that fit only a tower's depth, where the trace has no sign that they are that tower."""
+    own_depths = {depth.layers for depth in depths if not depth.is_tower}
+    tower_depths = {depth.layers for depth in depths} - own_depths
+    has_main_stack = any(found.depth in own_depths for found in passes)
+    stacks = defaultdict(list)
+    for found in passes:
+        if found.depth in tower_depths:
+            stacks[found.pid, found.stack].append(found)
+    return {
+        found
+        for own in stacks.values()
+        if _decodes(own[0]) or not (has_main_stack or any(_has_a_sign(each, index) for each in own))
+        for found in own
+    }
+
+
+def without_false_towers(passes: list[Pass], depths: list[Depth], index: TraceIndex) -> Findings:
+    """Scopes and references count their own layers, and may have shown the depth to the passes after them."""
+    findings, unlike = Findings(), unlike_a_tower(passes, depths, index)
+    counted = {found.depth for found in passes if found.method in ("scopes", "reference")}
+    for found in passes:
+        if found in unlike and found.depth not in counted:
+            source = next(depth.source for depth in depths if depth.layers == found.depth)
+            reason = f"its {found.depth} layers fit only a tower's depth, from {source}, and nothing shows that tower"
+            findings.leave_out(found, reason, _ADVICE)
+        else:
+            findings.passes.append(found)
+    return findings
+
+
+def _decodes(found: Pass) -> bool:
+    return any(map(_DECODES.search, {event.name for layer in found.layers for event in layer.work}))
+
+
+def _has_a_sign(found: Pass, index: TraceIndex) -> bool:
+    if found.method in ("scopes", "reference") and _TOWER_CLASS.search(found.evidence):
+        return True
+    work = next((gpu.work for gpu in index.gpus if gpu.pid == found.pid), [])
+    end = bisect_left(work, found.layers[0].end_ns, key=attrgetter("start_ns"))
+    lead = {event.name for event in work[max(end - _LEAD_EVENTS - len(found.layers[0].work), 0) : end]}
+    return any(map(_OPENS_A_TOWER.search, lead - {event.name for layer in found.layers[1:] for event in layer.work}))

@@ -1,0 +1,198 @@
+"""Mend the join where a correlation id is missing or wrong.
+
+A call launches one kernel, and a stream runs kernels in the order of their calls. Work that breaks either rule is
+parted from its call. Work without a call then takes the calls without work that lie between those of its neighbours:
+
+    calls    1  2  3  4  5            1  2  3  4  5
+    kernels  1  2  0  4  2     ->     1  2  3  4  5
+
+Where the counts differ nothing is settled, and the work is listed in `Gpu.unjoined`.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
+from math import inf
+from operator import attrgetter
+
+from layertrack.trace.calls import COPY, KERNEL, REPLAY, call_kind
+from layertrack.trace.index import Gpu, GpuEvent, Launch, Row, RowId, Thread, TraceIndex, Unjoined
+from layertrack.trace.places import PROVENANCE
+
+# With more of its kernels out of order than this, a row holds several streams.
+_MOST_OUT_OF_ORDER = 0.1
+_start_of = attrgetter("start_ns")
+
+
+def mend_by_stream_order(index: TraceIndex, hosts: Mapping[Gpu, Collection[RowId]]) -> None:
+    rows_are_streams = PROVENANCE not in index.categories  # a compacted view has lanes
+    recorded: dict[GpuEvent, Launch] = {}
+    for thread in index.threads.values():
+        recorded.update(_misjoined(thread, rows_are_streams))
+    for event, call in recorded.items():
+        event.launch, call.work = None, []
+    for gpu, pids in hosts.items():
+        threads = [thread for thread in index.threads.values() if thread.row[0] in pids]
+        if mended := _Mender(gpu, threads, recorded).mend():
+            index.notes.append(
+                f"GPU {gpu.pid}: {mended} of its events had a wrong correlation id or none, "
+                "and were joined to their launches by stream order."
+            )
+
+
+def _misjoined(thread: Thread, rows_are_streams: bool) -> Iterator[tuple[GpuEvent, Launch]]:
+    by_stream: defaultdict[Row, list[Launch]] = defaultdict(list)
+    for call in thread.launches:
+        if work := call.work:
+            kind = call_kind(call.name)
+            if (kind == KERNEL and len(work) > 1) or (
+                kind == COPY and any(event.category == KERNEL for event in work[1:])
+            ):
+                yield from ((event, call) for event in work)
+            elif kind != REPLAY and len(work) == 1 and work[0].category == KERNEL:
+                by_stream[work[0].pid, work[0].stream].append(call)
+    for calls in by_stream.values() if rows_are_streams else ():
+        if len(crossed := _out_of_order(calls)) <= max(_MOST_OUT_OF_ORDER * len(calls), 4):
+            yield from ((call.work[0], call) for call in crossed)
+
+
+def _out_of_order(calls: list[Launch]) -> list[Launch]:
+    """Both calls of each pair whose kernels ran the wrong way round, since either may be the faulty one."""
+    in_order: list[Launch] = []
+    crossed = []
+    for call in calls:
+        if in_order and call.work[0].start_ns < in_order[-1].work[0].start_ns and call.start_ns > in_order[-1].start_ns:
+            crossed += [in_order.pop(), call]
+        else:
+            in_order.append(call)
+    return crossed
+
+
+class _Mender:
+    def __init__(self, gpu: Gpu, threads: list[Thread], recorded: Mapping[GpuEvent, Launch]) -> None:
+        self.gpu, self.threads, self.recorded = gpu, threads, recorded
+
+    def mend(self) -> int:
+        """Returns how many events now have another launch than their id gave them."""
+        strays = self._strays()
+        if not strays:
+            return 0
+        # A short gap has the fewest calls to choose from, and takes them away from a longer gap on another stream.
+        for gap in sorted(self._gaps(strays), key=lambda gap: _bounds_ns(gap)[1] - _bounds_ns(gap)[0]):
+            if not self._settle(gap):
+                self._restore(gap)
+                self.gpu.unjoined.append(gap)
+        mended = [event for event in strays if event.launch and event.launch is not self.recorded.get(event)]
+        for call in {event.launch for event in mended if event.launch}:
+            call.work.sort(key=_start_of)
+        return len(mended)
+
+    def _strays(self) -> set[GpuEvent]:
+        """Ids count up, so work whose id is below every call's was launched before the capture opened."""
+        orphans = [event for event in self.gpu.work if not event.launch]
+        ids = (call.correlation for thread in self.threads for call in thread.launches) if orphans else ()
+        first_id = min((key for key in ids if isinstance(key, int) and key), default=0)
+        first_on_stream = {event.stream: event for event in reversed(self.gpu.work) if event.launch} if orphans else {}
+
+        def is_from_before(event: GpuEvent) -> bool:
+            if not isinstance(event.correlation, int) or not 0 < event.correlation < first_id:
+                return False
+            first = first_on_stream.get(event.stream)
+            return not first or event.start_ns <= first.start_ns
+
+        return {event for event in orphans if not is_from_before(event)}
+
+    def _gaps(self, strays: Collection[GpuEvent]) -> Iterator[Unjoined]:
+        latest: dict[RowId, GpuEvent] = {}
+        waiting: defaultdict[RowId, list[GpuEvent]] = defaultdict(list)
+
+        def gap(stream: RowId, after: GpuEvent | None) -> Unjoined:
+            work = waiting.pop(stream)
+            return Unjoined(work, latest.get(stream), after, any(event in self.recorded for event in work))
+
+        for event in self.gpu.work:
+            if event in strays:
+                waiting[event.stream].append(event)
+            elif event.launch:
+                if event.stream in waiting:
+                    yield gap(event.stream, event)
+                latest[event.stream] = event
+        yield from [gap(stream, None) for stream in list(waiting)]
+
+    @cached_property
+    def _spare_calls(self) -> list[Launch]:
+        calls = (call for thread in self.threads for call in thread.launches if not call.work)
+        return sorted((call for call in calls if call_kind(call.name) in (KERNEL, COPY)), key=_start_of)
+
+    @cached_property
+    def _clock_lead_ns(self) -> int:
+        """How far work seems to start before its launch, where the two clocks disagree."""
+        return max([0, *(event.launch.start_ns - event.start_ns for event in self.gpu.work if event.launch)])
+
+    def _settle(self, gap: Unjoined) -> bool:
+        replay = _replay_of(gap.before)
+        if replay and replay is _replay_of(gap.after):
+            _attach(gap.work, [replay] * len(gap.work))
+            return True
+        spare = self._spare_calls_in(gap)
+        if not spare and not any(event.correlation for event in gap.work):
+            return self._settle_by_replays(gap.work)
+        work, calls = [], []
+        for kind in {event.category for event in gap.work}:
+            work += [event for event in gap.work if event.category == kind]
+            calls += [call for call in spare if call_kind(call.name) == kind]
+            if len(work) != len(calls):
+                return False
+        if any(call.start_ns > event.start_ns + self._clock_lead_ns for event, call in zip(work, calls, strict=True)):
+            return False
+        _attach(work, calls)
+        return True
+
+    def _spare_calls_in(self, gap: Unjoined) -> list[Launch]:
+        start_ns, end_ns = _bounds_ns(gap)
+        end_ns = min(end_ns, gap.work[-1].start_ns + self._clock_lead_ns)
+        first = bisect_left(self._spare_calls, start_ns, key=_start_of)
+        calls = self._spare_calls[first : bisect_right(self._spare_calls, end_ns, key=_start_of)]
+        return [call for call in calls if not call.work]
+
+    def _settle_by_replays(self, work: list[GpuEvent]) -> bool:
+        """With no call to spare, work without an id belongs to the graph replay that runs around it."""
+        calls = []
+        for event in work:
+            at = bisect_right(self._joined, event.start_ns, key=_start_of)
+            calls += [*filter(None, map(_replay_of, self._joined[max(at - 1, 0) : at + 1]))][:1]
+        if len(calls) == len(work):
+            _attach(work, calls)
+        return len(calls) == len(work)
+
+    @cached_property
+    def _joined(self) -> list[GpuEvent]:
+        return [event for event in self.gpu.work if event.launch]
+
+    def _restore(self, gap: Unjoined) -> None:
+        """A recorded launch that the stream's order allows is still the best guess."""
+        start_ns, end_ns = _bounds_ns(gap)
+        for event in gap.work:
+            if (call := self.recorded.get(event)) and start_ns <= call.start_ns <= end_ns:
+                _attach([event], [call])
+
+
+def _bounds_ns(gap: Unjoined) -> tuple[float, float]:
+    """When the gap's work can have been launched."""
+    return (
+        gap.before.launch.start_ns if gap.before and gap.before.launch else -inf,
+        gap.after.launch.start_ns if gap.after and gap.after.launch else inf,
+    )
+
+
+def _replay_of(event: GpuEvent | None) -> Launch | None:
+    return event.launch if event and event.launch and call_kind(event.launch.name) == REPLAY else None
+
+
+def _attach(work: list[GpuEvent], calls: list[Launch]) -> None:
+    for event, call in zip(work, calls, strict=True):
+        event.launch = call
+        call.work.append(event)
