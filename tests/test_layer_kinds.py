@@ -10,6 +10,8 @@ from layertrack.evidence.kinds import apply_stated_kinds
 from layertrack.evidence.model import Layer, Pass
 from layertrack.evidence.request import Request
 from layertrack.trace.index import GpuEvent
+from support.product import label
+from synthetic import Capture, Model, generate
 
 NAMES = {
     "F": "full attention",
@@ -99,7 +101,7 @@ def test_a_trace_may_show_more_differences_than_the_config(hybrid, kernels):
     assert named(hybrid, ran(kernels)) == [names("L L L F")]
 
 
-@pytest.mark.parametrize("kernels", ["aaaa", "baaa", "abab"])
+@pytest.mark.parametrize("kernels", ["aaaa", "baaa", "abab", [f"triton_poi_fused_mul_{n}" for n in range(4)]])
 def test_two_families_cannot_run_the_same_kernels(hybrid, kernels):
     with pytest.raises(Refusal, match=r"\(linear attention\) and L3 \(full attention\).*another model's config"):
         named(hybrid, ran(kernels))
@@ -137,3 +139,14 @@ def test_a_tower_of_the_same_depth_takes_no_names(tmp_path):
     assert named(depths, tower, ran("aaab")) == [[], names("L L L F")]
     assert named(depths, tower) == [[]]
     assert named(stated(tmp_path, decoder_sparse_step=1, vision_config={"depth": 4}), tower) == [[]]
+
+
+@pytest.mark.parametrize(
+    "capture", [Capture(), Capture(passes=("graph",) * 2, module_scopes=False)], ids=["scopes", "graph"]
+)
+@pytest.mark.parametrize(("interval", "code"), [(4, 0), (2, 3), (8, 3)])
+def test_from_the_command_line(tmp_path, capture, interval, code):
+    source = generate(Model(depth=8, layout="hybrid", hybrid_period=4), capture).write(tmp_path / "trace.json")
+    stated(tmp_path, num_hidden_layers=8, full_attention_interval=interval)
+    done = label(source, "--config", tmp_path, "--check")
+    assert (done.code, "another model's config" in done.stderr) == (code, code == 3)

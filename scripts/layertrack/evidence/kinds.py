@@ -6,13 +6,17 @@ another model's of the same depth. The reverse proves nothing: a trace may show 
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
+from functools import lru_cache
 
 from layertrack.errors import Refusal
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.model import Pass
 from layertrack.evidence.request import Request
 
+# triton_poi_fused_zeros_6 and _7: a compiler numbers one kernel anew in each piece of a graph
+_SERIAL_NUMBER = re.compile(r"^(triton_.*)_\d+$")
 _Clash = tuple[int, int]  # two layers of different families that ran the same kernels
 
 
@@ -68,10 +72,15 @@ def _clash(found: Pass, depth: Depth) -> _Clash | None:
     for layer in found.layers:
         names = frozenset(event.name for event in layer.work if event.category == "kernel")
         if names and not layer.doubt:
-            twin = first_with.setdefault(names, layer.layer_id)
+            twin = first_with.setdefault(_without_serial_numbers(names), layer.layer_id)
             if depth.kinds[twin].family != depth.kinds[layer.layer_id].family:
                 return twin, layer.layer_id
     return None
+
+
+@lru_cache(maxsize=256)
+def _without_serial_numbers(names: frozenset[str]) -> frozenset[str]:
+    return frozenset(_SERIAL_NUMBER.sub(r"\1", name) for name in names)
 
 
 def _contradiction(depth: Depth, clash: _Clash, *, is_stage: bool) -> str:
