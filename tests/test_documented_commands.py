@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import urllib.request
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,8 @@ def test_commands_on_the_sample_succeed(tmp_path, name):
     assert listed
     for script, *flags in listed:
         subprocess.run([sys.executable, "-S", ROOT / script, *flags], cwd=tmp_path, check=True)
-        assert "--check" in flags or (tmp_path / flags[flags.index("--output") + 1]).stat().st_size
+        written = [path for flag, path in pairwise(flags) if flag in ("--output", "--csv", "--markdown", "--svg")]
+        assert "--check" in flags or min((tmp_path / path).stat().st_size for path in written)
 
 
 def test_the_skills_workflow_runs_from_another_folder(tmp_path):

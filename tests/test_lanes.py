@@ -119,7 +119,7 @@ def test_a_scattered_chain_comes_back_together(tmp_path):
 
 def test_kernels_that_overlap_on_their_own_stream_come_into_view(tmp_path):
     trace = generate(Model(depth=4), Capture(own_stream_overlap=0.3))
-    assert "--max-gpu-lanes 10 would show them all" in labelled(tmp_path, trace).done.stdout
+    assert "--max-gpu-lanes 10 gives each its place" in labelled(tmp_path, trace).done.stdout
     result = labelled(tmp_path, trace, "--max-gpu-lanes", 10)
     lanes = lanes_of(result.events)
     assert sum(map(len, lanes)) == len(trace.work)
@@ -149,7 +149,7 @@ def test_other_events_stay_visible_and_off_the_lanes(tmp_path):
 def test_guides_lie_directly_above_the_work(tmp_path, flags):
     result = labelled(tmp_path, generate(BUSY, Capture(training=True, recompute=True, step_style="profiler")), *flags)
     rows = rows_from_the_top(result.events)
-    assert [name for name, _ in rows[:3]] == ["Layer guide", "Layer guide recompute", "Layer guide backward"]
+    assert [name for name, _ in rows[:3]] == ["Layer guide forward", "Layer guide recompute", "Layer guide backward"]
     assert work_of(rows[3][1])
     assert all(span_ns(a)[1] <= span_ns(b)[0] for _, guides in rows[:3] for a, b in pairwise(guides))
 
@@ -165,7 +165,7 @@ def test_compacting_a_labelled_trace_keeps_its_guides_on_top(tmp_path):
     result = labelled(tmp_path, generate(BUSY, Capture(training=True)))
     view = compact_view(result.output, name="compact.json")
     names = [name for name, _ in rows_from_the_top(events_of(view))]
-    assert names[:3] == ["Layer guide", "Layer guide backward", "GPU lane 1 (synthetic)"]
+    assert names[:3] == ["Layer guide forward", "Layer guide backward", "GPU lane 1 (synthetic)"]
     assert [(g["name"], span_ns(g)) for g in guides_of(view)] == [
         (g["name"], span_ns(g)) for g in guides_of(result.output)
     ]

@@ -28,7 +28,8 @@ def test_figures_of_a_layer_small_enough_to_add_up_by_eye(tmp_path):
     row = labelled(tmp_path, record(causal_lm(*layers(module("Block", *work) for _ in range(2))))).report["layers"][0]
     expected = {"wall_us": 175, "kernel_us": 190, "idle_us": 10, "communication_us": 50, "kernels": 3}
     assert {key: row[key] for key in expected} == expected
-    assert [tuple(top.values()) for top in row["top_kernels"]] == [("gemm", 140, 2), (work[1].name, 50, 1)]
+    top = [(kernel["name"], kernel["us"], kernel["count"]) for kernel in row["top_kernels"]]
+    assert top == [("gemm", 140, 2), (work[1].name, 50, 1)]
 
 
 def test_every_row_and_median_matches_the_truth(tmp_path):
@@ -87,12 +88,6 @@ def test_an_outlier_is_measured_against_its_own_kind(tmp_path):
     assert [(outlier["layer_id"], outlier["cause"]) for outlier in group["outliers"]] == [(2, slowed.name)]
     assert 2 not in group["slowest"]
     assert "Outlier: L2 takes" in result.done.stdout
-
-
-def test_a_stall_is_blamed_on_idle_time(tmp_path):
-    stack = [module("Block", "norm", Kernel("gemm", gap_us=301 if number == 3 else 1)) for number in range(6)]
-    (outlier,) = labelled(tmp_path, record(causal_lm(*layers(stack)))).report["layer_groups"][0]["outliers"]
-    assert (outlier["layer_id"], outlier["cause"], outlier["cause_excess_us"]) == (3, "GPU idle time", 300)
 
 
 def test_phases_and_methods_are_not_mixed(tmp_path):

@@ -199,7 +199,7 @@ def test_impossible_times_are_kept_named_and_stretch_nothing(tmp_path, clean_spa
     done = label(source, "--output", view, "--max-gpu-lanes", 2).succeeded()
     assert spans(view) == clean_spans
     assert report_of(view)["gpus"][0]["implausible_events"] == 12
-    assert "12 event(s) have impossible times, such as bad" in done.stdout
+    assert "events with impossible times (12, such as bad" in done.stdout
     events = events_of(view)
     rows = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     assert [rows[event["tid"]] for event in events if event["name"] == "bad"] == ["GPU events, bad times"] * 12

@@ -425,7 +425,7 @@ def test_real_cpu_guides_are_the_blocks_scopes_in_host_time(tmp_path):
 
 def test_real_cpu_training_has_three_rows(tmp_path):
     assert {name: passes for (_, name), passes in real_recording(tmp_path, "cpu-torch-training").rows.items()} == {
-        "Layer guide (host time)": [[0, 1, 2, 3]],
+        "Layer guide (host time) forward": [[0, 1, 2, 3]],
         "Layer guide (host time) recompute": [[3, 2, 1, 0]],
         "Layer guide (host time) backward": [[3, 2, 1, 0]],
     }

@@ -17,7 +17,7 @@ def training(host_lead_us=50_000, **options):
 @pytest.mark.parametrize("links", ["both", "flows", "sequence_numbers"])
 def test_the_backward_row_counts_down(tmp_path, links):
     result = labelled(tmp_path, training(backward_links=links)).is_right(*ALL, share=0.98)
-    assert result.rows == {(0, "Layer guide"): [UP, UP], (0, "Layer guide backward"): [DOWN, DOWN]}
+    assert result.rows == {(0, "Layer guide forward"): [UP, UP], (0, "Layer guide backward"): [DOWN, DOWN]}
 
 
 @pytest.mark.parametrize("links", ["flows", "sequence_numbers"])
@@ -53,13 +53,13 @@ def test_without_links_there_is_no_backward_row(tmp_path):
 def test_a_backward_pass_whose_forward_is_outside_the_capture_gets_no_numbers(tmp_path):
     trace = training(host_lead_us=0)
     result = labelled(tmp_path, damage(trace, Damage(start=trace.index_of(0, layer=2)))).is_right(*ALL, share=0.98)
-    assert result.rows == {(0, "Layer guide"): [UP], (0, "Layer guide backward"): [DOWN]}
+    assert result.rows == {(0, "Layer guide forward"): [UP], (0, "Layer guide backward"): [DOWN]}
 
 
 def test_a_cut_backward_pass_is_left_out(tmp_path):
     trace = training()
     result = labelled(tmp_path, damage(trace, Damage(stop=trace.index_of(3, layer=1))))
-    assert result.rows == {(0, "Layer guide"): [UP, UP], (0, "Layer guide backward"): [DOWN]}
+    assert result.rows == {(0, "Layer guide forward"): [UP, UP], (0, "Layer guide backward"): [DOWN]}
     assert any("backward pass shows only" in entry["reason"] for entry in result.report["left_out"])
 
 

@@ -71,6 +71,9 @@ def build_parser() -> Parser:
     add = parser.add_argument_group("view and extra files").add_argument
     add("--max-gpu-lanes", type=at_least(1), metavar="N", help="also compact each GPU to at most N lanes")
     add("--stripe", action="store_true", help="alternate the guides' colours")
+    add("--parts", action="store_true", help="add a row that shows each layer's attention and MLP")
+    add("--breakdown", action="store_true", help="also show each kind's typical layer, kernel by kernel")
+    add("--tables-only", action="store_true", help="write the tables asked for, but no trace and no report")
     add("--csv", type=file_path, metavar="FILE", help="write the layer table")
     add("--html", type=file_path, metavar="FILE", help="write a summary page that needs no network")
     add("--communication-regex", type=regex, metavar="REGEX", help="also count these kernels as communication")
@@ -86,6 +89,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _command(options: argparse.Namespace) -> Outcome:
     _require_consistent_anchor_flags(options)
+    if options.tables_only and options.output:
+        raise LayerTrackError("--tables-only writes no trace, so --output has nothing to name. Leave one of them out.")
     if options.trace.is_dir():
         from layertrack.cli.folder import label_folder  # multiprocessing is slow to import
 
@@ -99,7 +104,7 @@ def _require_consistent_anchor_flags(options: argparse.Namespace) -> None:
 
     if options.anchor_regex is None:
         if stray := [name for name in (*_ANCHOR_ONLY, "phase", "evidence") if getattr(options, name) is not None]:
-            raise LayerTrackError(f"{flags(stray)} only work(s) with --anchor-regex. Add that, or leave them out.")
+            raise LayerTrackError(f"{flags(stray)}: only for use with --anchor-regex. Add that, or leave them out.")
         return
     given = {name: getattr(options, name) for name in _ANCHOR_REQUIRED}
     if missing := [name for name, value in given.items() if value is None or not str(value).strip()]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from layertrack.analysis.figures import analyse
 from layertrack.cli.console import Progress
 from layertrack.cli.flags import Parser, at_least, output_path, path, run_command
 from layertrack.cli.job import (
@@ -15,20 +16,19 @@ from layertrack.cli.job import (
     chosen_gpus,
     default_name,
     deliver,
-    delivery_lines,
     open_trace,
     require_file,
     require_worker_trace,
     targets_for,
 )
 from layertrack.errors import LayerTrackError, Refusal
-from layertrack.evidence.model import Findings
 from layertrack.report.document import build_report
+from layertrack.report.result import result_of
 from layertrack.report.summary import summary_json, summary_lines
 from layertrack.trace.publish import publishing, require_free
 from layertrack.trace.record import read_record, undo
 from layertrack.view.lanes import assign_lanes
-from layertrack.view.rows import edits_for
+from layertrack.view.rows import view_of
 
 
 def build_parser() -> Parser:
@@ -58,19 +58,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _compact(options: argparse.Namespace) -> Outcome:
     require_file(options.trace)
     targets, progress = targets_for(options.trace, options.output, "compact"), Progress()
-    require_free(targets.paths())
+    require_free(targets)
     index = open_trace(options.trace, progress, salvage=options.salvage, will_rewrite=True)
     require_worker_trace(index, host_scopes_will_do=False)
     if not index.gpus:
         raise Refusal("the trace has no GPU work, so there is nothing to compact. Capture it with CUDA activity.")
     gpus = chosen_gpus(index, options.pid, options.device)
     lanes = {gpu.pid: assign_lanes(gpu, options.max_gpu_lanes, index) for gpu in gpus}
-    report = build_report(index, gpus, Findings(), [], lanes)
-    if "guide" in index.categories:
-        report["notes"].append("The trace's layer guides were kept.")
-    deliver(index, edits_for(index, [], lanes), report, targets, progress)
+    notes = ["The trace's layer guides were kept."] * ("guide" in index.categories)
+    result = result_of("compacted", index, gpus, lanes, analyse(index, [], []), notes=notes)
+    delivery = deliver(index, view_of(index, [], lanes).edits, build_report(result), targets, {})
     paths = {"output": str(targets.output), "report": str(targets.report)}
-    return Outcome(summary_lines(report) + delivery_lines(report, targets), summary_json(report) | paths)
+    return Outcome(summary_lines(result) + delivery.lines, summary_json(delivery.report) | paths)
 
 
 def _restore(options: argparse.Namespace) -> Outcome:

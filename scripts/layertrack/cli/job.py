@@ -5,14 +5,15 @@ from __future__ import annotations
 import atexit
 import gc
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from layertrack.cli.console import Progress
 from layertrack.errors import LayerTrackError, NotAWorkerTrace
-from layertrack.report.document import Report, report_json
+from layertrack.report.document import Report, report_pieces
 from layertrack.trace.crop import Keep, crop
 from layertrack.trace.digest import stored_sha256
 from layertrack.trace.edits import Edits
@@ -27,14 +28,17 @@ LARGE_FOR_A_BROWSER_BYTES = 500 * 10**6  # Perfetto needs about three times the 
 _TRACE_SUFFIX = re.compile(r"(?i)(?:\.pt)?(?:\.trace)?(?:\.json)?(\.gz)?$")
 
 
-@dataclass
-class Targets:
+Tables = Mapping[Path, Callable[[Report], str]]  # each further file, and what renders it
+
+
+class Targets(NamedTuple):
     output: Path
     report: Path
-    extras: dict[Path, Callable[[Report], str]] = field(default_factory=dict)
 
-    def paths(self) -> list[Path]:
-        return [self.output, self.report, *self.extras]
+
+class Delivery(NamedTuple):
+    report: Report  # with the outcome
+    lines: list[str]
 
 
 def default_name(source: Path, word: str) -> str:
@@ -104,9 +108,10 @@ def chosen_gpus(index: TraceIndex, pid: str | None, device: str | None) -> list[
 
 
 def deliver(
-    index: TraceIndex, edits: Edits, report: Report, targets: Targets, progress: Progress, keep: Keep | None = None
-) -> None:
-    """Write the view, check it from disk, and add the outcome to the report."""
+    index: TraceIndex, edits: Edits, report: Report, targets: Targets, tables: Tables, keep: Keep | None = None
+) -> Delivery:
+    """Write the view, check it from disk, and write the report and the tables."""
+    progress = Progress()
     try:
         base = base_of(index, partial(progress.show, "Writing"))
         if keep:
@@ -115,24 +120,48 @@ def deliver(
             with files.writer(targets.output, gzipped=targets.output.name.lower().endswith(".gz")) as write:
                 record = write_view(index, base, edits, write)
             _self_check(files.drafts[targets.output], record, progress)
-            if record.offset > LARGE_FOR_A_BROWSER_BYTES:
-                report["notes"].append(
-                    f"At {record.offset / 1e6:,.0f} MB of JSON the view may be too large for Perfetto in a browser. "
-                    "add_layer_track.py --keep-passes A-B and --drop-python make a smaller one."
-                )
+            notes = _size_notes(record.offset)
             matched = "the source's bytes" if base.is_whole else "the kept part of the source"
-            outcome = {
+            self_check = f"passed: undoing the changes gives {matched} (SHA-256)"
+            report = report | {
+                "notes": report["notes"] + notes,
                 "output_file": targets.output.name,
                 "output_sha256": stored_sha256(files.drafts[targets.output]),
                 "restorable": base.is_whole,
-                "self_check": f"passed: undoing the splices gives {matched} (SHA-256)",
+                "self_check": self_check,
             }
-            report.update(outcome)
-            files.write_text(targets.report, report_json(report))
-            for path, render in targets.extras.items():
+            with files.writer(targets.report) as write:
+                for piece in report_pieces(report):
+                    write(piece.encode(errors="backslashreplace"))
+            for path, render in tables.items():
                 files.write_text(path, render(report))
     finally:
         progress.clear()
+    checked = f"Self-check {self_check}. The source is unchanged." + " This view is not restorable." * (
+        not base.is_whole
+    )
+    return Delivery(report, [*(f"Note: {note}" for note in notes), *_written([*targets, *tables]), checked])
+
+
+def deliver_tables(report: Report, tables: Tables) -> Delivery:
+    report = report | {"output_file": None, "restorable": None, "self_check": None}
+    with publishing() as files:
+        for path, render in tables.items():
+            files.write_text(path, render(report))
+    return Delivery(report, [*_written(list(tables)), "No copy of the trace was written."])
+
+
+def _written(paths: list[Path]) -> list[str]:
+    return [f"{'  and' if at else 'Wrote'} {path}" for at, path in enumerate(paths)]
+
+
+def _size_notes(json_bytes: int) -> list[str]:
+    if json_bytes <= LARGE_FOR_A_BROWSER_BYTES:
+        return []
+    return [
+        f"At {json_bytes / 1e6:,.0f} MB of JSON the view may be too large for Perfetto in a browser. "
+        "add_layer_track.py --keep-passes A-B and --drop-python make a smaller one."
+    ]
 
 
 def _self_check(draft: Path, record: Record, progress: Progress) -> None:
@@ -143,15 +172,6 @@ def _self_check(draft: Path, record: Record, progress: Progress) -> None:
             "the self-check failed, so nothing was written. If the trace was still being written, let it finish "
             "and retry; otherwise please report this."
         ) from None
-
-
-def delivery_lines(report: Report, targets: Targets) -> list[str]:
-    restorable = "" if report["restorable"] else " This view is not restorable."
-    return [
-        f"Wrote {targets.output}",
-        *(f"  and {path}" for path in targets.paths()[1:]),
-        f"Self-check {report['self_check']}. The source is unchanged.{restorable}",
-    ]
 
 
 @dataclass

@@ -1,36 +1,38 @@
-"""Label one trace: read it, weigh the evidence, and deliver the view."""
+"""Label one trace: read it, weigh the evidence, work out the figures, and deliver them."""
 
 from __future__ import annotations
 
 import argparse
 from typing import TYPE_CHECKING
 
+from layertrack.analysis.figures import Figures, analyse
 from layertrack.cli.console import Progress, say_lines
 from layertrack.cli.job import (
+    Delivery,
     Outcome,
-    Targets,
-    chosen_gpus,
     deliver,
-    delivery_lines,
+    deliver_tables,
     open_trace,
     require_file,
     require_worker_trace,
     targets_for,
 )
+from layertrack.cli.request import depths_of, request_for
+from layertrack.cli.tables import table_paths, tables_for
 from layertrack.errors import LayerTrackError, NotAWorkerTrace, Refusal
-from layertrack.evidence.anchor import Claim
-from layertrack.evidence.config.stacks import anchor_depth, main_depth, stated_depths
 from layertrack.evidence.request import Decision, Request
 from layertrack.evidence.select import decide
+from layertrack.report.anchor_keys import anchor_keys
 from layertrack.report.contents import contents, contents_lines
 from layertrack.report.document import Report, build_report
+from layertrack.report.result import Result, result_of
 from layertrack.report.summary import summary_json, summary_lines
 from layertrack.trace.index import TraceIndex
 from layertrack.trace.publish import require_free
-from layertrack.view.guides import guide_rows
+from layertrack.view.guides import GuideRow, PartRow, guide_rows, part_row
 from layertrack.view.keep import events_to_keep
 from layertrack.view.lanes import assign_lanes
-from layertrack.view.rows import edits_for
+from layertrack.view.rows import view_of
 
 if TYPE_CHECKING:
     from layertrack.analysis.arrivals import Rank
@@ -45,50 +47,87 @@ def label_with_ranks(
 ) -> tuple[Outcome, list[Rank]]:
     """A folder's run compares the ranks of all its traces."""
     require_file(options.trace)
-    depths = stated_depths(options.num_layers, options.config)
-    depths = [anchor_depth(depths), *depths] if options.anchor_regex else depths
-    targets = _targets(options)
+    depths, paths = depths_of(options), table_paths(options)
+    if not options.tables_only:
+        paths = targets_for(options.trace, options.output, "layers")._asdict() | paths
     if not options.check or options.output:
-        require_free(targets.paths())
-    progress = Progress()
-    index = _open_unlabelled(options, progress)
-    gpus = chosen_gpus(index, options.pid, options.device)
-    reference = open_trace(options.reference_trace, progress) if options.reference_trace else None
-    request = Request(gpus, depths, options.first_layer, options.layer_scope, reference, _claim(options))
-    request.configured = main_depth(stated_depths(None, options.config))
+        require_free(paths.values())
+    index = _open_unlabelled(options)
+    reference = open_trace(options.reference_trace, Progress()) if options.reference_trace else None
+    request = request_for(index, options, depths, reference)
     request.beside_later_stage, request.in_folder = beside_later_stage, in_folder
-    request.further_first_layers = options.further_first_layers
     decision = decide(index, request)
-    held = contents(index, gpus, decision) if options.check or decision.refusal else None
     if decision.refusal:
-        report = {**build_report(index, gpus, decision, [], {}), "status": "refused", **_findings(decision, held)}
-        if options.check and held and not (in_folder or options.json):
-            say_lines(contents_lines(held) + summary_lines({**report, "left_out": []}))
-        raise Refusal(decision.refusal.split("\n"), summary_json(report))
+        raise _refusal(index, request, decision, speak=options.check and not (in_folder or options.json))
 
+    held = contents(index, request.gpus, decision) if options.check else None
+    result = _result(index, request, decision, options)
+    ranks, rank_keys, rank_lines = _compared_ranks(index, decision, options, in_folder=in_folder)
+    report = build_report(result) | _findings(decision, held) | rank_keys
+    delivery = _deliver(result, request, report, options)
+    lines = [*(contents_lines(held) if held else ()), *summary_lines(result, breakdown=options.breakdown), *rank_lines]
+    summary = summary_json(delivery.report, breakdown=options.breakdown)
+    written = {} if options.check else {key: str(path) for key, path in paths.items()}
+    return Outcome(lines + delivery.lines, summary | written), ranks
+
+
+def _open_unlabelled(options: argparse.Namespace) -> TraceIndex:
+    will_rewrite = not (options.check or options.tables_only)
+    index = open_trace(options.trace, Progress(), salvage=options.salvage, will_rewrite=will_rewrite)
+    if "guide" in index.categories:
+        raise NotAWorkerTrace(
+            f"{index.path.name} already has layer guides. Pass the original trace; "
+            "compact_gpu_tracks.py --restore gives it back."
+        )
+    require_worker_trace(index, host_scopes_will_do=True)
+    return index
+
+
+def _refusal(index: TraceIndex, request: Request, decision: Decision, *, speak: bool) -> Refusal:
+    """With `speak`, what the trace holds is printed all the same."""
+    held = contents(index, request.gpus, decision)
+    result = result_of("refused", index, request.gpus, {}, analyse(index, [], []), decision.left_out, decision.notes)
+    if speak:
+        say_lines(contents_lines(held) + summary_lines(result._replace(left_out=[])))
+    return Refusal(str(decision.refusal).split("\n"), summary_json(build_report(result) | _findings(decision, held)))
+
+
+def _result(index: TraceIndex, request: Request, decision: Decision, options: argparse.Namespace) -> Result:
     if options.keep_passes:
         _keep_only(decision, options.keep_passes)
+    limit = None if options.tables_only else options.max_gpu_lanes
+    lanes = {gpu.pid: assign_lanes(gpu, limit, index) for gpu in request.gpus if limit}
     rows = guide_rows(decision.passes)
-    lanes = {gpu.pid: assign_lanes(gpu, options.max_gpu_lanes, index) for gpu in gpus if options.max_gpu_lanes}
-    decision.notes += _candidate_notes(decision)
-    report = {**build_report(index, gpus, decision, rows, lanes), **_findings(decision, held)}
-    ranks, rank_keys, rank_lines = _compared_ranks(index, decision, options, in_folder=in_folder)
-    report.update(rank_keys)
-    report.update(_anchor_flags(request, decision))
-    if held:
-        report["status"] = "checked"
-        lines = [*contents_lines(held), *summary_lines(report), *rank_lines]
-        return Outcome([*lines, "Nothing was written (--check)."], summary_json(report)), ranks
+    figures = analyse(index, rows, decision.left_out, request.reference, options.communication_regex)
+    notes = [*decision.notes, *_candidate_notes(decision)]
+    if options.parts and not any(figures.splitter.slices(figures.guides())):
+        notes.append("--parts draws nothing: nothing shows where attention ends and the MLP begins.")
+    status = "checked" if options.check else "measured" if options.tables_only else "labelled"
+    return result_of(status, index, request.gpus, lanes, figures, decision.left_out, notes)
 
-    keep = None
-    if options.keep_passes or options.drop_python:
-        keep = events_to_keep(index, decision.passes if options.keep_passes else None, drop_python=options.drop_python)
-        kept = options.keep_passes
-        report.update(kept_passes=kept and [kept[0], kept[-1]], dropped_python=options.drop_python)
-    deliver(index, edits_for(index, rows, lanes, stripe=options.stripe), report, targets, progress, keep)
-    lines = [*summary_lines(report), *rank_lines, *delivery_lines(report, targets)]
-    paths = {"output": targets.output, "report": targets.report, "csv": options.csv, "html": options.html}
-    return Outcome(lines, summary_json(report) | {key: str(path) for key, path in paths.items() if path}), ranks
+
+def _deliver(result: Result, request: Request, report: Report, options: argparse.Namespace) -> Delivery:
+    index, rows, tables = result.trace, list(result.figures.rows), tables_for(table_paths(options), result)
+    if options.check or options.tables_only:
+        report = report | anchor_keys(index, request, rows[0], None)
+        return Delivery(report, ["Nothing was written (--check)."]) if options.check else deliver_tables(report, tables)
+    view = view_of(
+        index, rows, result.lanes, _part_rows(result.figures) if options.parts else {}, stripe=options.stripe
+    )
+    report, keep, kept = report | anchor_keys(index, request, rows[0], view), None, options.keep_passes
+    if kept or options.drop_python:
+        passes = [found for row in rows for found in row.passes] if kept else None
+        keep = events_to_keep(index, passes, drop_python=options.drop_python)
+        report = report | {"kept_passes": kept and [kept[0], kept[-1]], "dropped_python": options.drop_python}
+    return deliver(index, view.edits, report, targets_for(options.trace, options.output, "layers"), tables, keep)
+
+
+def _part_rows(figures: Figures) -> dict[GuideRow, PartRow]:
+    rows = {
+        row: part_row(row, figures.splitter.slices(guide for guides in passes.values() for guide in guides))
+        for row, passes in figures.rows.items()
+    }
+    return {row: parts for row, parts in rows.items() if parts.slices}
 
 
 def _compared_ranks(
@@ -103,70 +142,6 @@ def _compared_ranks(
     ranks = ranks_of(index, decision, options.communication_regex)
     compared = compare_ranks(ranks)
     return ranks, rank_keys(compared), rank_lines(compared)
-
-
-def _targets(options: argparse.Namespace) -> Targets:
-    if options.csv and options.csv == options.html:
-        raise LayerTrackError(f"--csv and --html are both {options.csv}. Give each its own name.")
-    targets = targets_for(options.trace, options.output, "layers")
-    # Imported only when asked for: an installed skill often has no bytecode cache, so each module costs a compile.
-    if options.csv:
-        from layertrack.report.csv_table import layer_csv
-
-        targets.extras[options.csv] = layer_csv
-    if options.html:
-        from layertrack.report.page import render_page
-
-        targets.extras[options.html] = render_page
-    return targets
-
-
-def _open_unlabelled(options: argparse.Namespace, progress: Progress) -> TraceIndex:
-    index = open_trace(options.trace, progress, salvage=options.salvage, will_rewrite=not options.check)
-    if "guide" in index.categories:
-        raise NotAWorkerTrace(
-            f"{index.path.name} already has layer guides. Pass the original trace; "
-            "compact_gpu_tracks.py --restore gives it back."
-        )
-    require_worker_trace(index, host_scopes_will_do=True)
-    return index
-
-
-def _claim(options: argparse.Namespace) -> Claim | None:
-    if options.anchor_regex is None:
-        return None
-    return Claim(
-        options.anchor_regex,
-        options.anchor_offset,
-        options.phase,
-        options.evidence,
-        options.anchor_stride or 1,
-        options.extra_anchors_per_pass or 0,
-        options.passes or 1,
-        options.end_anchor_regex,
-        bool(options.trust_anchor),
-    )
-
-
-def _anchor_flags(request: Request, decision: Decision) -> Report:
-    if not (claim := request.claim):
-        return {}
-    pid = decision.passes[0].pid
-    return {
-        "anchor_regex": claim.regex.pattern,
-        "anchor_offset": claim.offset,
-        "anchor_stride": claim.stride,
-        "extra_anchors_per_pass": claim.extras,
-        "end_anchor_regex": claim.end_regex and claim.end_regex.pattern,
-        "num_layers": request.depths[0].layers,
-        "first_layer": request.first_layer or 0,
-        "passes": claim.passes,
-        "phase": claim.phase,
-        "evidence": claim.evidence,
-        "trust_anchor": claim.trusted,
-        "pid": pid,
-        "device": next(gpu.device for gpu in request.gpus if gpu.pid == pid),
-    }
 
 
 def _findings(decision: Decision, held: Report | None) -> Report:

@@ -11,6 +11,7 @@ from layertrack.evidence.host import step_phase
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.evidence.request import Decision
 from layertrack.report.document import Report
+from layertrack.report.words import counted
 from layertrack.trace.index import MODULE_PREFIX, Gpu, TraceIndex
 
 _MOST = 6
@@ -58,19 +59,19 @@ def _anchors(decision: Decision) -> list[Report]:
 
 
 def contents_lines(held: Report) -> list[str]:
-    def counted(counts: dict[str, int]) -> str:
+    def listing(counts: dict[str, int]) -> str:
         return ", ".join(f"{name} x{count}" for name, count in counts.items())
 
     streams = {f"{stream['pid']}/{stream['stream']}": stream["events"] for stream in held["busiest_streams"]}
     lines = [
         f"Holds: {held['json_bytes'] / 1e6:,.1f} MB of JSON, {held['gpu_events']:,} GPU events "
-        f"({held['gpu_events_without_launch']:,} with no launch), {held['graph_replays']:,} graph replay(s)."
+        f"({held['gpu_events_without_launch']:,} with no launch), {counted(held['graph_replays'], 'graph replay')}."
     ]
     listed = {
-        "Busiest streams (pid/stream)": counted(streams),
-        "Module scopes": counted(held["module_scopes"]),
-        "Steps by phase": counted(held["steps"]),
-        "Other annotations": counted(held["annotations"]),
+        "Busiest streams (pid/stream)": listing(streams),
+        "Module scopes": listing(held["module_scopes"]),
+        "Steps by phase": listing(held["steps"]),
+        "Other annotations": listing(held["annotations"]),
         "Missing": ", ".join(held["missing"]),
         "Possible anchors": "; ".join(
             f"--anchor-regex {anchor['anchor_regex']} --anchor-offset {anchor['anchor_offset']}"

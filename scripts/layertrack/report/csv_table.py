@@ -5,35 +5,81 @@ from __future__ import annotations
 import csv
 import io
 import re
-from operator import itemgetter
+from collections.abc import Iterator
+from statistics import median
 
-from layertrack.report.document import Report
+from layertrack.analysis.figures import Group
+from layertrack.analysis.measure import Measured
+from layertrack.evidence.model import short_name
+from layertrack.report.layer_rows import kind_word, longest_kernels
+from layertrack.report.result import Result
+from layertrack.report.sentences import exactness
+from layertrack.report.words import us
 
 _COLUMNS = (
     *("pid", "stack", "direction", "pass_index", "layer_id", "method", "phase", "kind", "start_relative_ms"),
     *("wall_us", "kernel_us", "idle_us", "communication_us", "kernels"),
+    *("median_wall_us", "spread_us", "outlier_ratio", "figures"),
+    *(f"top_kernel_{rank}{suffix}" for rank in (1, 2, 3) for suffix in ("", "_us")),
+    *("doubt", "group", "batch_size", "tokens", "kind_name", "own_us", "attention_us", "mlp_us"),
+    *(f"top_kernel_{rank}_whole" for rank in (1, 2, 3)),
 )
-_ACROSS_PASSES = ("median_wall_us", "spread_us")
-_TOP = [f"top_kernel_{rank}{suffix}" for rank in (1, 2, 3) for suffix in ("", "_us")]
-_group_of = itemgetter("pid", "stack", "direction", "phase", "method")
+Cells = dict[str, object]
 
 
-def layer_csv(report: Report) -> str:
-    across = {}
-    for group in report["layer_groups"]:
-        ratios = {outlier["layer_id"]: outlier["ratio"] for outlier in group["outliers"]}
-        for layer in group["layers"]:
-            figures = [*(layer[key] for key in _ACROSS_PASSES), ratios.get(layer["layer_id"], ""), group["figures"]]
-            across[_group_of(group), layer["layer_id"]] = figures
+def layer_csv(result: Result) -> str:
+    groups = result.figures.groups
+    numbers = {found: number for number, group in enumerate(groups) for found in group.passes}
+    across = [dict(_across_passes(group)) for group in groups]
     text = io.StringIO()
-    table = csv.writer(text, lineterminator="\n")
-    table.writerow([*_COLUMNS, *_ACROSS_PASSES, "outlier_ratio", "figures", *_TOP, "doubt"])
-    for layer in report["layers"]:
-        top = [value for kernel in layer["top_kernels"] for value in (kernel["name"], kernel["us"])]
-        figures = across.get((_group_of(layer), layer["layer_id"]), [""] * 4)
-        cells = [*(layer[key] for key in _COLUMNS), *figures, *top, *[""] * (len(_TOP) - len(top))]
-        table.writerow(map(_as_text, [*cells, layer["doubt"]]))
+    table = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
+    table.writeheader()
+    for row in result.figures.guides():
+        number = numbers[row.guide.source]
+        pooled = {"figures": "In doubt."} if row.guide.layer.doubt else across[number][row.layer_id]
+        cells = _cells(row, groups[number], result) | pooled | {"group": number}
+        table.writerow({column: _as_text(cell) for column, cell in cells.items()})
     return text.getvalue()
+
+
+def _across_passes(group: Group) -> Iterator[tuple[int, Cells]]:
+    ratios, figures = {outlier.layer_id: round(outlier.ratio, 2) for outlier in group.outliers}, exactness(group)
+    for layer_id, rows in group.layers.items():
+        walls_ns = [row.wall_ns for row in rows]
+        spread = {"median_wall_us": us(median(walls_ns)), "spread_us": us(max(walls_ns) - min(walls_ns))}
+        yield layer_id, {**spread, "outlier_ratio": ratios.get(layer_id), "figures": figures}
+
+
+def _cells(row: Measured, group: Group, result: Result) -> Cells:
+    found, layer = row.guide.source, row.guide.layer
+    cells: Cells = {
+        "pid": found.pid,
+        "stack": found.stack,
+        "direction": found.direction,
+        "pass_index": found.index,
+        "layer_id": layer.layer_id,
+        "method": found.method,
+        "phase": found.phase,
+        "kind": kind_word(row, group),
+        "start_relative_ms": result.trace.relative_ms(row.guide.start_ns),
+        "wall_us": us(row.wall_ns),
+        "kernel_us": us(row.kernel_ns),
+        "idle_us": us(row.uncovered_ns),
+        "communication_us": us(row.communication_ns),
+        "kernels": row.make_up.kernels,
+        "doubt": layer.doubt,
+        "batch_size": group.size.batch,
+        "tokens": group.size.tokens,
+        "kind_name": layer.kind_name,
+        "own_us": us(row.busy_ns),
+    }
+    for rank, (name, time_ns) in enumerate(longest_kernels(row), 1):
+        column = f"top_kernel_{rank}"
+        cells |= {column: short_name(name), f"{column}_us": us(time_ns), f"{column}_whole": name}
+    parts = () if layer.doubt else result.figures.splitter.split(row).parts
+    for part in {"attention", "mlp"}.intersection(parts):
+        cells[f"{part}_us"] = us(sum(own_ns for own_ns, its in zip(row.own_ns(), parts, strict=True) if its == part))
+    return cells
 
 
 def _as_text(cell: object) -> object:

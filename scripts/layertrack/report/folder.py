@@ -9,7 +9,7 @@ from pathlib import Path
 from layertrack.analysis.arrivals import Rank
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.report.document import Report
-from layertrack.report.summary import duration
+from layertrack.report.words import duration
 
 MOST_TRACES = 32
 _MOST_SUBFOLDERS = 6

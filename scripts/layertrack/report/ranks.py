@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from layertrack.analysis.ranks import RankComparison, SlowestRank, Straggler, Waits
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.report.document import Report
-from layertrack.report.summary import duration
+from layertrack.report.words import duration
 
 _NOTABLE_RATIO = 1.05
 _MOST_PHASES = 4

@@ -1,122 +1,136 @@
-"""A report in a few lines, or in one bounded JSON object."""
+"""A result in a few lines, or in one bounded JSON object."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice
 
-from layertrack.evidence.model import UNKNOWN_PHASE
+from layertrack.analysis.figures import Figures, Group
+from layertrack.analysis.names import brief
+from layertrack.analysis.parts import INFERRED
+from layertrack.report import sentences
 from layertrack.report.document import Report
+from layertrack.report.label_sentences import doubts_sentence, evidence_sentences, gpu_sentence, stack_sentence
+from layertrack.report.result import Result
+from layertrack.report.words import capitalised, counted, lasting, more, percent
 
 _MOST = 8
 _MOST_GROUPS = 3
-_LONG_LISTS = ("layers", "labelled_passes", "sample_pass")
-_VERIFICATION = {"verified": "", "asserted": ", asserted by the user", "unverified": ", unverified"}
+_MOST_KINDS = 4
+_MOST_TABLES = 6
+_LONG_LISTS = ("layers", "labelled_passes", "sample_pass", "kernel_names", "breakdown")
 
 
-def summary_json(report: Report) -> Report:
+def summary_json(report: Report, *, breakdown: bool = False) -> Report:
     summary = {key: value for key, value in report.items() if key not in _LONG_LISTS}
     summary["guides"] = len(report["layers"])
     summary["passes_labelled"] = len(report["labelled_passes"])
     summary["passes_left_out"] = len(report["left_out"])
-    for key in ("gpus", "stacks", "left_out", "notes"):
+    for key in ("gpus", "stacks", "left_out", "notes", "coverage", "stalls"):
         summary[key] = report[key][: 2 * _MOST]
     summary["layer_groups"] = [
         {key: value[:_MOST] if isinstance(value, list) else value for key, value in group.items() if key != "layers"}
         for group in report["layer_groups"][:_MOST_GROUPS]
     ]
+    summary["groups"] = len(report["layer_groups"])
+    if breakdown:
+        summary["breakdown"] = [{**one, "kinds": one["kinds"][: 2 * _MOST]} for one in report["breakdown"][: 2 * _MOST]]
     return summary
 
 
-def summary_lines(report: Report) -> list[str]:
-    lines = [*_stack_lines(report), *_left_out_lines(report), *_gpu_lines(report)]
-    if doubts := sum(bool(layer["doubt"]) for layer in report["layers"]):
-        lines.append(f"In doubt: {doubts:,} of {len(report['layers']):,} guides. They are left out of the figures.")
-    for group in report["layer_groups"][:_MOST_GROUPS]:
-        lines += _group_lines(group, several_gpus=len(report["gpus"]) > 1)
-    lines += _more(len(report["layer_groups"]) - _MOST_GROUPS, "groups of layer times")
-    if repairs := report["repairs"]:
+def summary_lines(result: Result, *, breakdown: bool = False, times: bool = True) -> list[str]:
+    lines = [*_stack_lines(result), *_left_out_lines(result), *filter(None, [doubts_sentence(result.figures)])]
+    lines += [*map(gpu_sentence, result.gpus[:_MOST]), *more(len(result.gpus) - _MOST, "GPUs")]
+    if result.lanes:
+        lines.append("  Lanes are not streams, and nothing ran faster: every time is as recorded.")
+    if times:
+        lines += [*_coverage_lines(result.figures), *_time_lines(result.figures, breakdown)]
+    if repairs := result.trace.layout.repairs:
         listed = ", ".join(f"{kind} x{count:,}" for kind, count in repairs.items())
         lines.append(f"Repairs to the copy's JSON: {sum(repairs.values()):,} ({listed}).")
-    lines += [f"Note: {note}" for note in report["notes"][:_MOST]]
+    lines += [f"Note: {note}" for note in result.notes[:_MOST]]
     return [line.replace("\n", "\\n") for line in lines]
 
 
-def duration(time_us: float) -> str:
-    return f"{time_us / 1000:,.2f} ms" if time_us >= 1000 else f"{time_us:.1f} us"
+def _stack_lines(result: Result) -> Iterator[str]:
+    for row in islice(result.figures.rows, _MOST):
+        yield stack_sentence(row, result)
+        yield from (f"  {sentence}" for sentence in evidence_sentences(row))
+    yield from more(len(result.figures.rows) - _MOST, "rows of guides")
 
 
-def ranges(layer_ids: list[int]) -> str:
-    starts = [0, *(at + 1 for at, (a, b) in enumerate(pairwise(layer_ids)) if b != a + 1), len(layer_ids)]
-    parts = [f"L{layer_ids[a]}" + (f"-L{layer_ids[b - 1]}" if b - a > 1 else "") for a, b in pairwise(starts)]
-    return ", ".join(parts if len(parts) <= 5 else [*parts[:3], "...", parts[-1]])
-
-
-def _more(count: int, what: str) -> list[str]:
-    return [f"({count} more {what} in the report.)"] if count > 0 else []
-
-
-def _stack_lines(report: Report) -> Iterator[str]:
-    verb = "Would label" if report["status"] == "checked" else "Labelled"
-    for stack in report["stacks"][:_MOST]:
-        place = "the host, in host time" if stack["time_base"] == "host" else f"GPU {stack['pid']}"
-        phases = ", ".join(f"{n} {phase[:40]}" for phase, n in stack["phases"].items() if phase != UNKNOWN_PHASE)
-        direction = "" if stack["direction"] == "forward" else f"{stack['direction']} "
-        passes = f"{stack['passes']} {direction}pass{'es' * (stack['passes'] != 1)}" + (
-            f" ({phases})" if phases else ""
-        )
-        layers = f"L{stack['first_layer']}-L{stack['last_layer']} of {stack['stack'][:80]}"
-        yield f"{verb} {layers.removesuffix(' of layers')} on {place}: {passes}{_VERIFICATION[stack['verification']]}."
-        for method, evidence in zip(stack["methods"], stack["evidence"], strict=True):
-            yield f"  Method {method}: {evidence[:400]}."
-        if stack["landmarks"]:
-            yield f"  Landmarks: {', '.join(stack['landmarks'][:3])}."
-    yield from _more(len(report["stacks"]) - _MOST, "rows of guides")
-
-
-def _left_out_lines(report: Report) -> Iterator[str]:
-    reasons = Counter(entry["reason"] for entry in report["left_out"])
+def _left_out_lines(result: Result) -> Iterator[str]:
+    reasons, advised = Counter(entry.reason for entry in result.left_out), set()
     for reason, count in reasons.most_common(4):
-        first_ms = next(entry["start_relative_ms"] for entry in report["left_out"] if entry["reason"] == reason)
-        yield f"Left out: {count} pass{'es' * (count != 1)}, from {first_ms:,.1f} ms: {reason}."
-    yield from _more(len(reasons) - 4, "reasons")
+        first = next(entry for entry in result.left_out if entry.reason == reason)
+        start_ms = result.trace.relative_ms(first.start_ns)
+        yield f"Left out: {counted(count, 'pass')}, from {start_ms:,.1f} ms: {reason}."
+        if first.advice and first.advice not in advised:
+            advised.add(first.advice)
+            yield f"  {first.advice}"
+    yield from more(len(reasons) - 4, "reasons")
 
 
-def _gpu_lines(report: Report) -> Iterator[str]:
-    for gpu in report["gpus"][:_MOST]:
-        name = f"GPU {gpu['pid']}" + (f" ({gpu['name'][:60]})" if gpu["name"] else "")
-        streams = f"{gpu['streams']} stream{'s' * (gpu['streams'] != 1)}"
-        hidden = f"{gpu['hidden_in_source']:,} of {gpu['events']:,} events"
-        if gpu["lanes"] is not None:
-            shown = f" It shows the {hidden} that Perfetto hides in the source." if gpu["hidden_in_source"] else ""
-            yield f"{name}: compact view, {streams} on {gpu['lanes']} lane{'s' * (gpu['lanes'] != 1)}.{shown}"
-        elif gpu["hidden_in_source"]:
-            yield f"{name}: {streams}. Perfetto hides {hidden} that overlap; --max-gpu-lanes 10 would show them all."
-        else:
-            yield f"{name}: {streams}." + " --max-gpu-lanes 10 would compact them." * (gpu["streams"] > 10)
-    yield from _more(len(report["gpus"]) - _MOST, "GPUs")
-    if report["compact_view"]:
-        yield "  Lanes are not streams, and nothing ran faster: every time is as recorded."
+def _coverage_lines(figures: Figures) -> Iterator[str]:
+    for coverage in sorted(figures.coverage, key=lambda one: one.share)[:2]:
+        yield sentences.coverage_sentence(coverage, figures)
+        steps = [group.step for group in figures.groups if group.first.pid == coverage.pid]
+        if (not steps[0] or coverage.share < 0.5) and (largest := sentences.largest_work(coverage.outside, 3)):
+            yield f"  Largest outside the guides: {largest}."
 
 
-def _group_lines(group: Report, *, several_gpus: bool) -> Iterator[str]:
-    words = [f"GPU {group['pid']}"] * several_gpus + [group["stack"][:80], group["phase"][:40], group["direction"]]
-    title = ", ".join(word for word in words if word not in ("layers", UNKNOWN_PHASE, "forward"))
-    over = f"median of {group['passes']} passes" if group["passes"] > 1 else "1 pass"
-    yield f"Layer times ({f'{title}; ' if title else ''}{over}). {group['figures']}"
-    for kind in group["kinds"][:4]:
-        kernels = f", {kind['kernels']} kernels" if kind["kernels"] else ""
-        own = f", with {kind['own_kernels'][0][:48]}" if kind["own_kernels"] else ""
-        yield f"  Kind {kind['kind']} ({ranges(kind['layer_ids'])}): {duration(kind['median_wall_us'])}{kernels}{own}"
-    yield from (f"  {line}" for line in _more(len(group["kinds"]) - 4, "kinds"))
-    walls_us = {layer["layer_id"]: layer["median_wall_us"] for layer in group["layers"]}
-    slowest = ", ".join(f"L{layer_id} {duration(walls_us[layer_id])}" for layer_id in group["slowest"])
-    comparable = any(len(kind["layer_ids"]) > 2 for kind in group["kinds"])
-    verdict = " No layer stands out from its kind." if comparable else " Too few layers of a kind to compare."
-    yield f"  Slowest: {slowest}." + verdict * (not group["outliers"])
-    for outlier in group["outliers"][:3]:
-        yield (
-            f"  Outlier: L{outlier['layer_id']} takes {outlier['ratio']:.2f}x its kind "
-            f"(+{duration(outlier['excess_us'])}); {outlier['cause']} adds {duration(outlier['cause_excess_us'])}."
-        )
+def shown_groups(figures: Figures) -> list[Group]:
+    """The longest of each phase and direction first, so that many sizes of one do not crowd out another."""
+    firsts: dict[tuple[str, str], int] = {}
+    for at, group in enumerate(figures.groups):
+        firsts.setdefault((group.first.phase, group.first.direction), at)
+    chosen = list(dict.fromkeys([*firsts.values(), *range(min(_MOST_GROUPS, len(figures.groups)))]))[:_MOST_GROUPS]
+    return [figures.groups[at] for at in sorted(chosen)]
+
+
+def _time_lines(figures: Figures, breakdown: bool) -> Iterator[str]:
+    shown, tables = shown_groups(figures), _MOST_TABLES if breakdown else 0
+    for at, group in enumerate(shown):
+        allowed = tables - (len(shown) - at - 1)  # each later group keeps one
+        yield from _group_lines(group, figures, max(allowed, 0))
+        tables -= min(max(allowed, 0), len(group.kinds), _MOST_KINDS)
+    if rest := [group for group in figures.groups if not any(group is one for one in shown)]:
+        yield other_groups_sentence(rest, figures)
+        if stalled := [group for group in rest if group.stalls]:
+            worst = max(stalled, key=lambda group: max(stall.idle_ns for stall in group.stalls))
+            yield f"  {capitalised(sentences.group_title(worst, figures))}. {next(sentences.stall_sentences(worst))}"
+    if breakdown and any(kind.typical.positions for group in shown for kind in group.kinds):
+        from layertrack.report.breakdown import METHOD
+
+        yield METHOD
+
+
+def other_groups_sentence(rest: list[Group], figures: Figures) -> str:
+    share = sum(group.total_ns for group in rest) / (sum(group.total_ns for group in figures.groups) or 1)
+    passes = counted(sum(len(group.passes) for group in rest), "pass")
+    return (
+        f"Not shown: {passes} of other sizes, stacks or GPUs, in {counted(len(rest), 'group')}, "
+        f"with {percent(share)} of the layers' time. The report and --csv have them."
+    )
+
+
+def _group_lines(group: Group, figures: Figures, tables: int) -> Iterator[str]:
+    yield f"{capitalised(sentences.group_title(group, figures))}: {sentences.budget_sentence(group)}"
+    if group.step and (largest := sentences.largest_work(group.step.outside, 5 if tables else 3)):
+        yield f"  Largest outside the layers: {largest}."
+    kinds = sorted(group.kinds, key=lambda kind: -len(kind.layers) * kind.typical.wall_ns)
+    for at, kind in enumerate(kinds[:_MOST_KINDS]):
+        times = sentences.layer_sentence(kind.typical) if kind.typical.positions else lasting(kind.median_wall_ns)
+        inferred = " (parts inferred)" if kind.typical.parts_source == INFERRED and at >= tables else ""
+        marks = [] if kind.name or at < tables else group.telling_kernels(kind)[:1]
+        yield f"  {sentences.kind_title(kind)}: {times}{inferred}{''.join(f'; has {brief(name)}' for name in marks)}."
+        if at < tables:
+            from layertrack.report.breakdown import table_lines
+
+            yield from (f"    {line}" for line in table_lines(kind.typical))
+    yield from (f"  {line}" for line in more(len(kinds) - _MOST_KINDS, "kinds"))
+    yield f"  {sentences.verdict(group)}"
+    yield from (f"  Outlier: {sentences.outlier_sentence(outlier, group)}" for outlier in group.outliers[:3])
+    yield from (f"  {sentence}" for sentence in islice(sentences.stall_sentences(group), 3))
+    yield f"  {sentences.exactness(group)}"

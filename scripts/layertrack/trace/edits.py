@@ -54,6 +54,9 @@ class AddedEvents:
             self._packed.append(zlib.compress(self._open_block(), 1))
             self._open = []
 
+    def __len__(self) -> int:
+        return len(self._packed) * _ADDED_IN_A_BLOCK + len(self._open) // 2
+
     def _open_block(self) -> bytes:
         return "".join(self._open).encode(errors="replace")  # flags need not be UTF-8
 

@@ -37,13 +37,14 @@ from layertrack.trace.threads import read_ahead
 from layertrack.trace.times import span_ns, to_ns
 
 GUIDE_CATEGORY = "layer_guide"
+PART_CATEGORY = "layer_part"
 PYTHON_FRAME = "python_function"
 GPU_CATEGORIES = {
     **dict.fromkeys(("kernel", "Kernel"), "kernel"),
     **dict.fromkeys(("gpu_memcpy", "gpu_memset", "Memcpy", "Memset"), "copy"),
     "gpu_user_annotation": "annotation",
     "cuda_sync": "sync",
-    GUIDE_CATEGORY: "guide",
+    **dict.fromkeys((GUIDE_CATEGORY, PART_CATEGORY), "guide"),
 }
 LAUNCH_CATEGORIES = (
     *("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver"),

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 from layertrack.evidence.model import Layer, Pass
 from layertrack.trace.index import Row, RowId
@@ -31,6 +33,30 @@ class GuideRow:
     guides: list[Guide]
 
 
+@dataclass(slots=True, eq=False)
+class PartSlice:
+    guide: Guide
+    part: str
+    source: str
+    start_ns: int
+    end_ns: int
+
+
+Slice = TypeVar("Slice", Guide, PartSlice)
+
+
+class PartRow(NamedTuple):
+    """Goes directly under a row of guides."""
+
+    pid: RowId
+    name: str
+    slices: list[PartSlice]
+
+
+def part_row(above: GuideRow, slices: Iterable[PartSlice]) -> PartRow:
+    return PartRow(above.pid, above.name.replace(ROW_PREFIX, "Layer parts", 1), _flat(list(slices)))
+
+
 def guide_rows(passes: list[Pass]) -> list[GuideRow]:
     """`passes` are in time order; stacks come out in order of first appearance."""
     stacks: defaultdict[RowId, dict[str, int]] = defaultdict(dict)
@@ -38,14 +64,15 @@ def guide_rows(passes: list[Pass]) -> list[GuideRow]:
     for found in passes:
         number = stacks[found.pid].setdefault(found.stack, len(stacks[found.pid]) + 1)
         grouped[found.pid, found.host_thread, number, _DIRECTIONS.index(found.direction)].append(found)
-    rows = []
+    rows, says_direction = [], any(found.direction != "forward" for found in passes)
     for (pid, host_thread, number, _), own in sorted(grouped.items(), key=lambda item: item[0][2:]):
-        name = _row_name(own, number if len(stacks[pid]) > 1 else None)
-        rows.append(GuideRow(pid, host_thread, name, own, _clipped(own)))
+        name = _row_name(own, number if len(stacks[pid]) > 1 else None, says_direction)
+        guides = [Guide(found, layer, layer.start_ns, layer.end_ns) for found in own for layer in found.layers]
+        rows.append(GuideRow(pid, host_thread, name, own, _flat(guides)))
     return rows
 
 
-def _row_name(passes: list[Pass], number: int | None) -> str:
+def _row_name(passes: list[Pass], number: int | None, says_direction: bool) -> str:
     """Perfetto cuts a name at about 26 characters, so what tells rows apart comes first."""
     first = passes[0]
     words = [ROW_PREFIX]
@@ -55,17 +82,17 @@ def _row_name(passes: list[Pass], number: int | None) -> str:
         words.append("(host time)")
     if number:
         words.append(str(number))
-    if first.direction != "forward":
+    if says_direction:
         words.append(first.direction)
     return " ".join(words) + (f": {first.stack}" if number else "")
 
 
-def _clipped(passes: list[Pass]) -> list[Guide]:
-    guides = [Guide(found, layer, layer.start_ns, layer.end_ns) for found in passes for layer in found.layers]
-    guides.sort(key=lambda guide: guide.start_ns)
-    for guide, following in pairwise(guides):
-        if guide.end_ns > following.start_ns - 1000:
+def _flat(slices: list[Slice]) -> list[Slice]:
+    """Each is clipped at the start of the next."""
+    slices.sort(key=lambda one: one.start_ns)
+    for one, following in pairwise(slices):
+        if one.end_ns > following.start_ns - 1000:
             # The row must also be flat after Perfetto has rounded each start.
-            room_ns = drawn_when_written_ns(following.start_ns) - drawn_when_written_ns(guide.start_ns)
-            guide.end_ns = min(guide.end_ns, following.start_ns, guide.start_ns + max(room_ns, 0))
-    return guides
+            room_ns = drawn_when_written_ns(following.start_ns) - drawn_when_written_ns(one.start_ns)
+            one.end_ns = min(one.end_ns, following.start_ns, one.start_ns + max(room_ns, 0))
+    return slices

@@ -5,46 +5,58 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import islice
+from typing import NamedTuple
 
 from layertrack.evidence.model import EXACT_METHODS
 from layertrack.trace.edits import Edits
 from layertrack.trace.index import Gpu, GpuEvent, Row, RowId, TraceIndex
-from layertrack.trace.indexer import GUIDE_CATEGORY
-from layertrack.view.guides import ROW_PREFIX, GuideRow
+from layertrack.trace.indexer import GUIDE_CATEGORY, PART_CATEGORY
+from layertrack.view.guides import ROW_PREFIX, GuideRow, PartRow
 from layertrack.view.lanes import nesting_rows
 
 Lanes = Mapping[RowId, list[list[GpuEvent]]]
 NamedRow = tuple[str, list[GpuEvent]]
+AddedRow = GuideRow | PartRow
 _LARGEST_TID = 2**31 - 1
+
+
+class View(NamedTuple):
+    edits: Edits
+    guide_tids: dict[GuideRow, int]
 
 
 def lane_name(position: int) -> str:
     return f"GPU lane {position + 1} (synthetic)"
 
 
-def edits_for(index: TraceIndex, rows: list[GuideRow], lanes: Lanes, *, stripe: bool = False) -> Edits:
-    edits = Edits()
+def view_of(
+    index: TraceIndex,
+    rows: list[GuideRow],
+    lanes: Lanes,
+    parts: Mapping[GuideRow, PartRow] | None = None,
+    *,
+    stripe: bool = False,
+) -> View:
+    view = View(Edits(), {})
     taken: defaultdict[RowId, set[int]] = defaultdict(set)
     for pid, tid in (*index.rows, *index.row_names):
         if isinstance(tid, int) or (isinstance(tid, str) and tid.isdecimal() and len(tid) < 12):
             taken[pid].add(int(tid))
     for gpu in index.gpus:
-        own = [row for row in rows if row.pid == gpu.pid]
+        own = [one for row in rows if row.pid == gpu.pid for one in (row, (parts or {}).get(row)) if one]
         if (own or gpu.pid in lanes) and gpu.pid not in index.process_names and isinstance(gpu.pid, int):
-            edits.name_process(gpu.pid, "GPU")  # Perfetto adds the pid
+            view.edits.name_process(gpu.pid, "GPU")  # Perfetto adds the pid
         if gpu.pid in lanes:
-            _compact(edits, index, gpu, own, lanes[gpu.pid], taken[gpu.pid], stripe)
+            _compact(view, index, gpu, own, lanes[gpu.pid], taken[gpu.pid], stripe)
         elif own:
-            _above(edits, index, {(gpu.pid, event.stream) for event in gpu.work}, own, taken[gpu.pid], stripe)
+            _above(view, index, {(gpu.pid, event.stream) for event in gpu.work}, own, taken[gpu.pid], stripe)
     for thread in dict.fromkeys(row.host_thread for row in rows):
         if thread:
-            _above(edits, index, {thread}, [row for row in rows if row.host_thread == thread], taken[thread[0]], stripe)
-    return edits
+            _above(view, index, {thread}, [row for row in rows if row.host_thread == thread], taken[thread[0]], stripe)
+    return view
 
 
-def _above(
-    edits: Edits, index: TraceIndex, below: set[Row], rows: list[GuideRow], taken: set[int], stripe: bool
-) -> None:
+def _above(view: View, index: TraceIndex, below: set[Row], rows: list[AddedRow], taken: set[int], stripe: bool) -> None:
     """Older Perfetto sorts rows by tid, so guides take the free tids just under the top row's where there are any."""
     pid = rows[0].pid
     top = min((tid for _, tid in below if isinstance(tid, int) and 0 <= tid <= _LARGEST_TID), default=0)
@@ -54,14 +66,14 @@ def _above(
     taken.update(tids)
     first_sort_index = min(index.sort_indexes.get(row, 0) for row in below) - len(rows)
     for at, (row, tid) in enumerate(zip(rows, tids, strict=True)):
-        _add_guides(edits, row, tid, first_sort_index + at, stripe)
+        _add_row(view, row, tid, first_sort_index + at, stripe)
 
 
 def _compact(
-    edits: Edits,
+    view: View,
     index: TraceIndex,
     gpu: Gpu,
-    guide_rows: list[GuideRow],
+    guide_rows: list[AddedRow],
     lanes: list[list[GpuEvent]],
     taken: set[int],
     stripe: bool,
@@ -75,9 +87,11 @@ def _compact(
     ]
     tids = _fresh_tids(gpu.pid, taken, len(guide_rows) + len(moved_rows))
     for row, tid in zip(guide_rows, tids, strict=False):
-        _add_guides(edits, row, tid, tid, stripe)
-    exact = [found for row in guide_rows for found in row.passes if found.method in EXACT_METHODS]
-    layer_of = {event: layer.layer_id for found in exact for layer in found.layers for event in layer.work}
+        _add_row(view, row, tid, tid, stripe)
+    passes = [found for row in guide_rows if isinstance(row, GuideRow) for found in row.passes]
+    edits, exact = view.edits, [found for found in passes if found.method in EXACT_METHODS]
+    sure = [layer for found in exact for layer in found.layers if not layer.doubt]
+    layer_of = {event: layer.layer_id for layer in sure for event in layer.work}
     tid_of = {}
     for (name, events), tid in zip(moved_rows, tids[len(guide_rows) :], strict=True):
         edits.add_row(gpu.pid, tid, name, tid)
@@ -113,8 +127,20 @@ def _fresh_tids(pid: RowId, taken: set[int], count: int) -> list[int]:
     return list(range(first, first + count))
 
 
-def _add_guides(edits: Edits, row: GuideRow, tid: int, sort_index: int, stripe: bool) -> None:
-    edits.add_row(row.pid, tid, row.name, sort_index)
+def _add_row(view: View, row: AddedRow, tid: int, sort_index: int, stripe: bool) -> None:
+    view.edits.add_row(row.pid, tid, row.name, sort_index)
+    if isinstance(row, GuideRow):
+        view.guide_tids[row] = tid
+        _add_guides(view.edits, row, tid, stripe)
+        return
+    for one in row.slices:
+        args = {"layer_id": one.guide.layer.layer_id, "pass_index": one.guide.source.index, "source": one.source}
+        view.edits.add_slice(
+            one.start_ns, one.end_ns, cat=PART_CATEGORY, name=one.part, pid=row.pid, tid=tid, args=args
+        )
+
+
+def _add_guides(edits: Edits, row: GuideRow, tid: int, stripe: bool) -> None:
     for guide in row.guides:
         found, layer_id = guide.source, guide.layer.layer_id
         args: dict[str, object] = {

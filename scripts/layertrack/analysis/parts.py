@@ -1,0 +1,184 @@
+"""Split a layer into attention and MLP. Each takes the norm before it and the collective after it.
+
+Modules tell where there are any. Otherwise the order does, and a layer that does not read like this stays unknown:
+
+    norm  GEMM  rope  attention  GEMM  all-reduce | norm  GEMM  activation  GEMM  all-reduce
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+from layertrack.analysis.measure import MakeUp, Measured
+from layertrack.analysis.modules import Chain, module_chains
+from layertrack.analysis.signs import HEAVY, Sign, signs_of
+from layertrack.evidence.host import Host
+from layertrack.trace.index import TraceIndex
+from layertrack.view.guides import PartSlice
+
+ATTENTION, MLP, UNKNOWN = "attention", "mlp", "unknown"
+INFERRED = "inferred"
+_NORM_MODULE = re.compile(r"(?i)norm|^ln(?:_|\d|$)")  # post_attention_layernorm, ln_2
+_PART_MODULES = {
+    ATTENTION: re.compile(r"(?i)attn|attention|mamba|delta_?net|ssm|(?:token|time)_?mix|short_?conv|(?-i:MLA)"),
+    MLP: re.compile(r"(?i)mlp|moe|ffn|feed_?forward|expert|router|intermediate|channel_?mix|swiglu|(?-i:FF$)|^ff$"),
+}
+_NORMS = (Sign.NORM, Sign.NORM_STEP, Sign.REDUCTION)
+
+
+class Split(NamedTuple):
+    """One entry for each of a layer's kernels and copies."""
+
+    parts: Sequence[str]
+    signs: Sequence[Sign]
+    modules: Sequence[Chain]
+    source: str  # scopes, reference, inferred or unknown
+
+
+class Splitter:
+    def __init__(self, index: TraceIndex, reference: TraceIndex | None) -> None:
+        self._host = cache(partial(Host, index))  # only made if a layer has scopes
+        self._reference = cache(partial(Host, reference)) if reference else None
+        self._splits: dict[tuple[MakeUp, str], Split] = {}
+
+    def split(self, row: Measured) -> Split:
+        key = row.make_up, row.guide.source.method
+        if key not in self._splits:
+            self._splits[key] = self._split(row)
+        return self._splits[key]
+
+    def slices(self, rows: Iterable[Measured]) -> Iterator[PartSlice]:
+        for row in (row for row in rows if not row.guide.layer.doubt):
+            for part, run in groupby(zip(self.split(row).parts, row.events(), strict=True), key=lambda pair: pair[0]):
+                events = [event for _, event in run]
+                end_ns = min(max(event.end_ns for event in events), row.guide.end_ns)
+                if part != UNKNOWN and events[0].start_ns < end_ns:
+                    yield PartSlice(row.guide, part, self.split(row).source, events[0].start_ns, end_ns)
+
+    def _split(self, row: Measured) -> Split:
+        found, make_up = row.guide.source, row.make_up
+        chains = module_chains(row, self._host, self._reference)
+        signs = list(map(_sign, make_up.names, make_up.is_communication, chains))
+        parts, is_exact = parts_by_modules(chains, signs)
+        if not parts and found.method != "anchor":  # an anchor's interval may start anywhere in a layer
+            parts = parts_by_order(signs[::-1])[::-1] if found.direction == "backward" else parts_by_order(signs)
+        source = found.method if is_exact else INFERRED if parts else UNKNOWN
+        parts = parts or [UNKNOWN] * len(signs)
+        return Split(parts, _with_expert_gemms(signs, parts), chains, source)
+
+
+def _sign(name: str, is_communication: bool, chain: Chain) -> Sign:
+    if is_communication:
+        return Sign.COMMUNICATION
+    sign = signs_of(name)[0]
+    in_norm = chain and _NORM_MODULE.search(chain[-1])
+    return Sign.NORM_STEP if in_norm and sign in (Sign.NONE, Sign.COPY, Sign.REDUCTION) else sign
+
+
+def _with_expert_gemms(signs: list[Sign], parts: list[str]) -> list[Sign]:
+    """Many libraries run the experts on a GEMM with an ordinary name. It comes after the routing."""
+    routed = next((at for at, sign in enumerate(signs) if sign is Sign.ROUTING and parts[at] == MLP), len(signs))
+    return [
+        Sign.EXPERT_GEMM if at > routed and sign is Sign.GEMM and parts[at] == MLP else sign
+        for at, sign in enumerate(signs)
+    ]
+
+
+def parts_by_modules(chains: list[Chain], signs: list[Sign]) -> tuple[list[str], bool]:
+    """The parts, or none; and whether modules account for all the heavy work."""
+    named = {at: part for at, chain in enumerate(chains) if (part := _part_of(chain))}
+    is_exact = all(at in named for at, sign in enumerate(signs) if sign in (*HEAVY, Sign.ATTENTION))
+    if not named or (len(set(named.values())) == 1 and not is_exact):
+        return [], False
+    places = list(named)
+    parts = [named[places[0]]] * places[0]
+    for before, after in pairwise(places):
+        between = signs[before + 1 : after]
+        cut = _norm_start(between)
+        if cut is None and named[before] != named[after] and any(sign in HEAVY for sign in between):
+            parts += [named[before], *[UNKNOWN] * len(between)]
+        else:
+            cut = len(between) if cut is None else cut
+            parts += [named[before]] * (1 + cut) + [named[after]] * (len(between) - cut)
+    return parts + [named[places[-1]]] * (len(signs) - places[-1]), is_exact
+
+
+def _part_of(chain: Chain) -> str | None:
+    named = (
+        part
+        for module in chain
+        if not _NORM_MODULE.search(module)
+        for part, regex in _PART_MODULES.items()
+        if regex.search(module)
+    )
+    return next(named, None)
+
+
+def _norm_start(signs: list[Sign]) -> int | None:
+    """Where the last norm begins. Some models have one after each part too."""
+    whole = [at for at, sign in enumerate(signs) if sign is Sign.NORM]
+    start = whole[-1] if whole else next((at for at, sign in enumerate(signs) if sign in _NORMS), None)
+    while start and signs[start - 1] is Sign.NORM_STEP:
+        start -= 1
+    if start and signs[start] is Sign.NORM_STEP and signs[start - 1] is Sign.COPY:
+        start -= 1  # the cast to float32
+    return start
+
+
+def parts_by_order(signs: list[Sign]) -> list[str]:
+    """Empty where nothing shows the split."""
+    heavy = [at for at, sign in enumerate(signs) if sign in HEAVY]
+    mixing = [at for at, sign in enumerate(signs) if sign is Sign.ATTENTION] or _eager_attention(signs, heavy)
+    if not mixing:
+        return [MLP] * len(signs) if _is_mlp_alone(signs, heavy) else []
+    projection = next((at for at in heavy if at > mixing[-1]), None)
+    if projection is None or heavy[0] > mixing[0]:
+        return []  # the layer is cut elsewhere than between its parts
+    cut = _start_of_mlp(signs, projection, heavy)
+    if cut == len(signs) and heavy[-1] != projection:
+        return []  # GEMMs follow the projection with no norm between, as in a parallel block
+    if _holds_mlp(signs[:cut], mixing) or _holds_next_layer(signs[cut:]):
+        return []
+    return [ATTENTION] * cut + [MLP] * (len(signs) - cut)
+
+
+def _eager_attention(signs: list[Sign], heavy: list[int]) -> list[int]:
+    """A softmax after the projection and the product of queries and keys. A router's comes after a norm and a GEMM."""
+    at = signs.index(Sign.SOFTMAX) if Sign.SOFTMAX in signs else 0
+    before = [place for place in heavy if place < at]
+    return [at] if 2 <= len(before) <= 4 and Sign.NORM not in signs[before[-2] : at] else []
+
+
+def _start_of_mlp(signs: list[Sign], projection: int, heavy: list[int]) -> int:
+    for before, after in pairwise(at for at in heavy if at >= projection):
+        between = signs[before + 1 : after]
+        if (start := _norm_start(between)) is not None:
+            return before + 1 + start
+        if Sign.COMMUNICATION in between:  # fused with the norm
+            return after - between[::-1].index(Sign.COMMUNICATION)
+    return len(signs)
+
+
+def _holds_mlp(signs: list[Sign], mixing: list[int]) -> bool:
+    """Attention may have a gate, but no activation that stands alone between two GEMMs."""
+    heavy = [at for at, sign in enumerate(signs) if sign in HEAVY]
+    return Sign.EXPERT_GEMM in signs or any(
+        Sign.ACTIVATION in signs[before:after] and not any(before < at < after for at in mixing)
+        for before, after in pairwise(heavy)
+    )
+
+
+def _holds_next_layer(signs: list[Sign]) -> bool:
+    """A norm after an MLP's two GEMMs, and then another GEMM."""
+    heavy = [at for at, sign in enumerate(signs) if sign in HEAVY]
+    return len(heavy) > 2 and Sign.NORM in signs[heavy[1] : heavy[-1]]
+
+
+def _is_mlp_alone(signs: list[Sign], heavy: list[int]) -> bool:
+    """An attention kernel of unknown name would have its two projections ahead of the MLP."""
+    first = next((at for at, sign in enumerate(signs) if sign in (Sign.ACTIVATION, Sign.ROUTING)), None)
+    return first is not None and sum(at < first for at in heavy) == 1 < len(heavy) and not _holds_next_layer(signs)

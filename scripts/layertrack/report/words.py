@@ -1,0 +1,52 @@
+"""Numbers, as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+
+def duration(time_us: float) -> str:
+    if abs(time_us) >= 10**6:
+        return f"{time_us / 10**6:,.2f} s"
+    return f"{time_us / 1000:,.2f} ms" if abs(time_us) >= 1000 else f"{time_us:.1f} us"
+
+
+def lasting(time_ns: float) -> str:
+    return duration(time_ns / 1000)
+
+
+def us(time_ns: float) -> float:
+    return round(time_ns / 1000, 3)
+
+
+def percent(share: float) -> str:
+    """Never rounded to all or nothing."""
+    return "over 99%" if 0.995 <= share < 1 else "under 1%" if 0 < share <= 0.005 else f"{share:.0%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def ranges(layer_ids: Sequence[int]) -> str:
+    starts = [0, *(at + 1 for at, (a, b) in enumerate(pairwise(layer_ids)) if b != a + 1), len(layer_ids)]
+    parts = [f"L{layer_ids[a]}" + (f"-L{layer_ids[b - 1]}" if b - a > 1 else "") for a, b in pairwise(starts)]
+    return ", ".join(parts if len(parts) <= 5 else [*parts[:3], "...", parts[-1]])
+
+
+def more(count: int, what: str) -> list[str]:
+    return [f"({count:,} more {what} in the report.)"] if count > 0 else []
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """A table for the terminal. `sides` has < or > for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()
+        for row in rows
+    ]
