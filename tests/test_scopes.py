@@ -251,6 +251,30 @@ def test_a_container_of_a_layers_halves_is_the_layer(tmp_path):
     labelled(tmp_path, record(causal_lm(*layers(stack)))).is_exact()
 
 
+def test_a_head_that_outweighs_the_blocks_does_not_make_their_experts_the_layers(tmp_path):
+    head = module("Sequential", *(linear("gemm_head") for _ in range(200)))
+    stack = layers(blocks(3, feed_forward=lambda: experts(4, "FeedForward")))
+    assert labelled(tmp_path, record(module("Model", embedding(), *stack, head))).is_exact().stacks == [
+        ("DecoderLayer", 3, 1)
+    ]
+
+
+def stage(class_name):
+    return module(class_name, *(module("ResnetBlock2D", norm(), module("Conv2d", "conv"), "add") for _ in range(2)))
+
+
+@pytest.mark.parametrize(("middle", "name"), [("UNetMidBlock2D", "UpDecoderBlock2D"), ("Bridge", "DecoderStage")])
+def test_a_middle_block_is_not_one_of_the_stages_beside_it(tmp_path, middle, name):
+    decoder = module("Decoder", module("Conv2d", "conv"), stage(middle), *layers(stage(name) for _ in range(4)), norm())
+    assert labelled(tmp_path, record(decoder)).is_exact().stacks == [(name, 4, 1)]
+
+
+def test_down_and_up_blocks_are_two_stacks(tmp_path):
+    down = layers(map(stage, ["CrossAttnDownBlock2D"] * 2 + ["DownBlock2D"]))
+    up = layers(map(stage, ["UpBlock2D"] + ["CrossAttnUpBlock2D"] * 2))
+    labelled(tmp_path, record(module("UNet", "conv_in", *down, stage("UNetMidBlock2D"), *up, norm()))).is_exact()
+
+
 def test_a_stated_depth_must_fit_a_stack(tmp_path):
     recording = record(module("Vlm", vision_tower(3), causal_lm(*layers(blocks(6)))))
     labelled(tmp_path, recording, "--num-layers", 3).is_exact()
@@ -263,6 +287,9 @@ def test_a_capture_that_opens_inside_the_stack_gives_no_wrong_number(tmp_path, s
     stack = STACKS[shape]()
     model = causal_lm(*layers(stack))
     for start in range(2, kernel_count(*stack[:2]) + 2):
+        # The whole pass that follows must be labelled, so refusing everything does not pass.
+        result = labelled(tmp_path, record(model, model, start=start, cut=cut)).has_no_wrong_guide()
+        assert set(result.spans) >= set(record(model, model, start=kernel_count(model)).truth)
         labelled(tmp_path, record(model, start=start, cut=cut)).has_no_wrong_guide()
 
 

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from enum import Enum, auto
+from functools import cache
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -53,6 +54,12 @@ def stage_in_name(name: str) -> int | None:
     """Engines append the rank to a job's name, so the last tag counts."""
     tags = _STAGE_TAG.findall(name)
     return int("".join(tags[-1])[:9]) if tags else None
+
+
+@cache
+def is_transfer(name: str) -> bool:
+    """NCCL sends and receives with one kernel."""
+    return bool(_RECEIVE.search(name))
 
 
 def stages_of(
@@ -155,9 +162,9 @@ def _opening(found: Pass, index: TraceIndex) -> _Opening | None:
         return None
     end = bisect_left(gpu.work, found.start_ns, key=attrgetter("start_ns")) + 1
     events = [event for event in gpu.work[max(end - _LEAD_EVENTS, 0) : end] if event.category == "kernel"][::-1]
-    if not any(_RECEIVE.search(name) or is_embedding(name) for name in {event.name for event in events}):
+    if not any(is_transfer(name) or is_embedding(name) for name in {event.name for event in events}):
         return None
-    lead = [event.name for event in events if not (_RECEIVE.search(event.name) and _is_unrelated(event, found))]
+    lead = [event.name for event in events if not (is_transfer(event.name) and _is_unrelated(event, found))]
     # The first layer may have taken in the receive, in place of its norm, and the last the send.
     inner = found.layers[1:-1] or found.layers[1:]
     own = Counter(event.name for layer in inner for event in layer.work)
@@ -165,7 +172,7 @@ def _opening(found: Pass, index: TraceIndex) -> _Opening | None:
     for at, name in enumerate(lead):
         if name in own:
             layer_kernels += 1
-        elif _RECEIVE.search(name):
+        elif is_transfer(name):
             return _direction(lead[at + 1 : at + 5], lead[:at], own)
         elif is_embedding(name):
             return _Opening.EMBEDDING
@@ -192,6 +199,6 @@ def _direction(earlier: list[str], later: list[str], own: Collection[str]) -> _O
     """One kernel serves both ways. Straight after the layers, with room for an embedding, it is the send."""
     # A gather may be the embedding, but it also fetches positions and cache slots.
     has_room = len(later) > 2 or any("gather" in name.lower() and not is_communication(name) for name in later)
-    if not has_room or any(map(_RECEIVE.search, earlier)):
+    if not has_room or any(map(is_transfer, earlier)):
         return _Opening.RECEIVE
     return _Opening.SEND if sum(name in own for name in earlier) >= 2 else _Opening.SEND_OR_RECEIVE

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from layertrack.trace.index import MODULE_PREFIX, Scope
 
-_ROUNDING_NS = 1000  # older traces have whole microseconds
+ROUNDING_NS = 1000  # older traces have whole microseconds
 _CONTAINER = f"{MODULE_PREFIX}Sequential"  # it holds anything, its own class included
 MakeUp = tuple[str, ...]  # the classes of a frame's children
 
@@ -65,8 +65,8 @@ def _nested(modules: list[Scope]) -> list[_Frame]:
         while caller.end_ns <= scope.start_ns:
             caller = caller.caller or root
         frame = _Frame(scope, caller)
-        while scope.end_ns > caller.end_ns + _ROUNDING_NS:
-            is_rounding = caller.end_ns - scope.start_ns <= _ROUNDING_NS
+        while scope.end_ns > caller.end_ns + ROUNDING_NS:
+            is_rounding = caller.end_ns - scope.start_ns <= ROUNDING_NS
             if caller.kind != frame.kind and not is_rounding:
                 frame.end_ns, frame.overran = caller.end_ns, True
                 break

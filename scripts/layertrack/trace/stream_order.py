@@ -22,16 +22,15 @@ from layertrack.trace.calls import COPY, KERNEL, REPLAY, call_kind
 from layertrack.trace.index import Gpu, GpuEvent, Launch, Row, RowId, Thread, TraceIndex, Unjoined
 from layertrack.trace.places import PROVENANCE
 
-# With more of its kernels out of order than this, a row holds several streams.
-_MOST_OUT_OF_ORDER = 0.1
+_LONGEST_GAP_IN_A_REPLAY_NS = 20_000
+_NEIGHBOURS = 8  # earlier events that may still be running when one starts
 _start_of = attrgetter("start_ns")
 
 
 def mend_by_stream_order(index: TraceIndex, hosts: Mapping[Gpu, Collection[RowId]]) -> None:
-    rows_are_streams = PROVENANCE not in index.categories  # a compacted view has lanes
     recorded: dict[GpuEvent, Launch] = {}
     for thread in index.threads.values():
-        recorded.update(_misjoined(thread, rows_are_streams))
+        recorded.update(_misjoined(thread, index))
     for event, call in recorded.items():
         event.launch, call.work = None, []
     for gpu, pids in hosts.items():
@@ -43,7 +42,7 @@ def mend_by_stream_order(index: TraceIndex, hosts: Mapping[Gpu, Collection[RowId
             )
 
 
-def _misjoined(thread: Thread, rows_are_streams: bool) -> Iterator[tuple[GpuEvent, Launch]]:
+def _misjoined(thread: Thread, index: TraceIndex) -> Iterator[tuple[GpuEvent, Launch]]:
     by_stream: defaultdict[Row, list[Launch]] = defaultdict(list)
     for call in thread.launches:
         if work := call.work:
@@ -54,9 +53,25 @@ def _misjoined(thread: Thread, rows_are_streams: bool) -> Iterator[tuple[GpuEven
                 yield from ((event, call) for event in work)
             elif kind != REPLAY and len(work) == 1 and work[0].category == KERNEL:
                 by_stream[work[0].pid, work[0].stream].append(call)
-    for calls in by_stream.values() if rows_are_streams else ():
-        if len(crossed := _out_of_order(calls)) <= max(_MOST_OUT_OF_ORDER * len(calls), 4):
-            yield from ((call.work[0], call) for call in crossed)
+    crossed = [call for calls in by_stream.values() for call in _out_of_order(calls)]
+    if crossed and _rows_are_streams(crossed, index):
+        yield from ((call.work[0], call) for call in crossed)
+
+
+def _rows_are_streams(crossed: list[Launch], index: TraceIndex) -> bool:
+    """A row may hold several streams, as a lane or a hardware queue does. Their kernels cross, and also overlap."""
+    if PROVENANCE in index.categories or all(call.kernel == call.work[0].name for call in crossed):
+        return False
+    work_on = {gpu.pid: gpu.work for gpu in index.gpus}
+    return not any(_overlaps_on_its_row(call.work[0], work_on[call.work[0].pid]) for call in crossed)
+
+
+def _overlaps_on_its_row(event: GpuEvent, work: list[GpuEvent]) -> bool:
+    first, end = (bisect_left(work, time_ns, key=_start_of) for time_ns in (event.start_ns, event.end_ns))
+    others = work[max(first - _NEIGHBOURS, 0) : min(end, first + _NEIGHBOURS)]
+    return any(
+        other is not event and other.stream == event.stream and other.end_ns > event.start_ns for other in others
+    )
 
 
 def _out_of_order(calls: list[Launch]) -> list[Launch]:
@@ -82,7 +97,7 @@ class _Mender:
             return 0
         # A short gap has the fewest calls to choose from, and takes them away from a longer gap on another stream.
         for gap in sorted(self._gaps(strays), key=lambda gap: _bounds_ns(gap)[1] - _bounds_ns(gap)[0]):
-            if not self._settle(gap):
+            if not self._settle(gap) and not self._settle_after_opening(gap):
                 self._restore(gap)
                 self.gpu.unjoined.append(gap)
         mended = [event for event in strays if event.launch and event.launch is not self.recorded.get(event)]
@@ -138,11 +153,19 @@ class _Mender:
             _attach(gap.work, [replay] * len(gap.work))
             return True
         spare = self._spare_calls_in(gap)
-        if not spare and not any(event.correlation for event in gap.work):
-            return self._settle_by_replays(gap.work)
+        if self._pair_in_order(gap.work, spare):
+            return True
+        # Work without an id that no call is left for belongs to the graph replay that runs around it.
+        around = {event: call for event in gap.work if not event.correlation and (call := self._replay_around(event))}
+        if not around or not self._pair_in_order([event for event in gap.work if event not in around], spare):
+            return False
+        _attach(list(around), list(around.values()))
+        return True
+
+    def _pair_in_order(self, strays: list[GpuEvent], spare: list[Launch]) -> bool:
         work, calls = [], []
-        for kind in {event.category for event in gap.work}:
-            work += [event for event in gap.work if event.category == kind]
+        for kind in {event.category for event in strays}:
+            work += [event for event in strays if event.category == kind]
             calls += [call for call in spare if call_kind(call.name) == kind]
             if len(work) != len(calls):
                 return False
@@ -151,6 +174,13 @@ class _Mender:
         _attach(work, calls)
         return True
 
+    def _settle_after_opening(self, gap: Unjoined) -> bool:
+        """With no id, work that was launched before the capture shows only by running before all that has a launch."""
+        if gap.before or not self._joined:
+            return False
+        work = [event for event in gap.work if event.start_ns > self._joined[0].start_ns]
+        return 0 < len(work) < len(gap.work) and self._settle(gap._replace(work=work))
+
     def _spare_calls_in(self, gap: Unjoined) -> list[Launch]:
         start_ns, end_ns = _bounds_ns(gap)
         end_ns = min(end_ns, gap.work[-1].start_ns + self._clock_lead_ns)
@@ -158,15 +188,18 @@ class _Mender:
         calls = self._spare_calls[first : bisect_right(self._spare_calls, end_ns, key=_start_of)]
         return [call for call in calls if not call.work]
 
-    def _settle_by_replays(self, work: list[GpuEvent]) -> bool:
-        """With no call to spare, work without an id belongs to the graph replay that runs around it."""
-        calls = []
-        for event in work:
-            at = bisect_right(self._joined, event.start_ns, key=_start_of)
-            calls += [*filter(None, map(_replay_of, self._joined[max(at - 1, 0) : at + 1]))][:1]
-        if len(calls) == len(work):
-            _attach(work, calls)
-        return len(calls) == len(work)
+    def _replay_around(self, event: GpuEvent) -> Launch | None:
+        """The replay that runs just before and after it or, failing that, directly beside it."""
+        at = bisect_right(self._joined, event.start_ns, key=_start_of)
+        sides = self._joined[max(at - 1, 0) : at + 1]
+        gaps_ns = [max(side.start_ns - event.end_ns, event.start_ns - side.end_ns) for side in sides]
+        near = [side for side, gap_ns in zip(sides, gaps_ns, strict=True) if gap_ns < _LONGEST_GAP_IN_A_REPLAY_NS]
+        replays = list(map(_replay_of, sides))
+        return (
+            replays[0]
+            if len(replays) == 2 and replays[0] is replays[1]
+            else next(filter(None, map(_replay_of, near)), None)
+        )
 
     @cached_property
     def _joined(self) -> list[GpuEvent]:

@@ -1,12 +1,14 @@
-"""Work that has no launch, and runs among a layer's own."""
+"""Work that runs among a layer's own, and that no layer claims."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
+from itertools import pairwise
 from operator import attrgetter
 
 from layertrack.evidence.model import Layer, Pass
+from layertrack.trace.calls import REPLAY, call_kind
 from layertrack.trace.index import Gpu, GpuEvent, RowId
 
 _DISPUTED = "its launches and its GPU work do not pair up, so it may hold another layer's kernels or lack its own"
@@ -42,6 +44,22 @@ def claim_strays(passes: list[Pass], gpu: Gpu) -> int:
     for work in apart.values():
         _doubt_layers_beside(passes, sorted(work, key=_start_of))
     return claimed
+
+
+def claim_replayed_work(found: Pass, gpu: Gpu) -> None:
+    """What a graph runs beside a layer is part of that layer, whatever its stream."""
+    if found.method not in ("cadence", "reference"):
+        return
+    edges_ns = [*(layer.start_ns for layer in found.layers), max(map(_start_of, found.layers[-1].work)) + 1]
+    cuts = [bisect_left(gpu.work, time_ns, key=_start_of) for time_ns in edges_ns]
+    if cuts[-1] - cuts[0] <= sum(len(layer.work) for layer in found.layers):
+        return
+    owned = set(found.work())
+    for layer, (first, end) in zip(found.layers, pairwise(cuts), strict=True):
+        if end - first > len(layer.work):
+            calls = {event.launch for event in layer.work}
+            replays = {call for call in calls if call and call_kind(call.name) == REPLAY}
+            _adopt(layer, [event for event in gpu.work[first:end] if event.launch in replays and event not in owned])
 
 
 def _adopt(layer: Layer, work: list[GpuEvent]) -> None:

@@ -19,19 +19,22 @@ from layertrack.trace.index import GpuEvent
 
 # How much of the missing kernels' room must be empty. Times jitter; ids hardly do.
 _SHARE_OF_TIME, _SHARE_OF_IDS = 0.5, 0.9
+_JITTER_NS = 1000
 # A first or last layer may lack so many kernels by design, such as a residual add, next to a gap of any length.
 _FEW = 2
+CONTEXT = 3  # where a boundary is inferred, the hole may lie just beyond it
 
 
 class Chain(NamedTuple):
-    """A layer's work by start, with the events on each side of it."""
+    """A layer's work by start, with up to CONTEXT events on each side of it."""
 
-    before: GpuEvent | None
+    before: list[GpuEvent]
     work: list[GpuEvent]
-    after: GpuEvent | None
+    after: list[GpuEvent]
 
-    def around(self, first: int, end: int) -> list[GpuEvent | None]:
-        return [self.before, *self.work, self.after][first : end + 2]
+    def padded(self) -> list[GpuEvent | None]:
+        lead, tail = [None] * (CONTEXT - len(self.before)), [None] * (CONTEXT - len(self.after))
+        return [*lead, *self.before, *self.work, *self.after, *tail]
 
 
 class Absence(NamedTuple):
@@ -50,10 +53,14 @@ class Absence(NamedTuple):
         return bool(first and last and first.correlation == last.correlation)
 
     def ran_alongside(self) -> bool:
-        """Kernels on a side stream take no room, so they leave no hole."""
+        """Kernels on a side stream take no room, so in a replay they leave no hole."""
         before, *missing, after = self.usual
         is_aside = all(event.stream not in (before.stream, after.stream) for event in missing)
-        return is_aside and 2 * (after.start_ns - before.end_ns) < sum(e.end_ns - e.start_ns for e in missing)
+        return (
+            is_aside
+            and not _id_steps(self.usual)
+            and 2 * (after.start_ns - before.end_ns) < sum(e.end_ns - e.start_ns for e in missing)
+        )
 
     def leaves_a_hole(self) -> bool:
         odd = [event for event in self.odd if event]
@@ -64,7 +71,7 @@ class Absence(NamedTuple):
         usual_gap_ns = max(0, *_gaps_ns(self.usual))
         room_ns = self.usual[-1].start_ns - self.usual[0].end_ns - usual_gap_ns
         room_ns -= sum(event.end_ns - event.start_ns for event in odd[1:-1])
-        return 0 < _SHARE_OF_TIME * room_ns < max(_gaps_ns(odd)) - usual_gap_ns
+        return room_ns > 0 and max(_gaps_ns(odd)) - usual_gap_ns > max(_SHARE_OF_TIME * room_ns, _JITTER_NS)
 
 
 def name_of(event: GpuEvent) -> str:
@@ -75,30 +82,36 @@ def name_of(event: GpuEvent) -> str:
 def absences(usual: Chain, odd: Chain, missing: Counter[str]) -> Iterator[Absence]:
     names = list(map(name_of, usual.work))
     matcher = SequenceMatcher(None, names, list(map(name_of, odd.work)), autojunk=False)
+    usual_events, odd_events = usual.padded(), odd.padded()
     for _, first, end, odd_first, odd_end in matcher.get_opcodes():
         stand_ins = odd_end - odd_first
-        # One name that differs beside the loss is usual. More are another kind of layer.
-        if stand_ins > 1 or end - first <= stand_ins or not any(missing[name] for name in names[first:end]):
+        # One name may differ beside a large loss. Any more of a difference is another kind of layer.
+        if (
+            stand_ins > 1
+            or end - first - stand_ins <= _FEW * stand_ins
+            or not any(missing[name] for name in names[first:end])
+        ):
             continue
-        for shift in _shifts(names, first, end) if not stand_ins else (0,):
-            own = usual.around(first + shift, end + shift)
-            if all(own) and odd_first + shift >= 0 and odd_end + shift <= len(odd.work):
-                place = odd.around(odd_first + shift, odd_end + shift)
-                yield Absence(list(filter(None, own)), place, first + shift == 0, end + shift == len(names))
+        for shift in (0,) if stand_ins else _shifts(usual_events, CONTEXT + first, CONTEXT + end):
+            at = CONTEXT + shift
+            own, place = usual_events[at + first - 1 : at + end + 1], odd_events[at + odd_first - 1 : at + odd_end + 1]
+            if all(own) and len(place) == stand_ins + 2:
+                yield Absence(list(filter(None, own)), place, first + shift <= 0, end + shift >= len(names))
 
 
-def _shifts(names: list[str], first: int, end: int) -> range:
+def _shifts(events: list[GpuEvent | None], first: int, end: int) -> range:
     """In `a b a b`, either `a b` may be the one that is missing."""
+    names = [name_of(event) if event else None for event in events]
     back = ahead = 0
-    while first - back > 0 and names[first - back - 1] == names[end - back - 1]:
+    while first - back > 1 and names[first - back - 1] == names[end - back - 1]:
         back += 1
-    while end + ahead < len(names) and names[first + ahead] == names[end + ahead]:
+    while end + ahead < len(names) - 1 and names[first + ahead] == names[end + ahead]:
         ahead += 1
     return range(-back, ahead + 1)
 
 
 def _id_steps(events: list[GpuEvent]) -> list[int]:
-    ids = [event.correlation for event in events if isinstance(event.correlation, int)]
+    ids = sorted(event.correlation for event in events if isinstance(event.correlation, int))
     steps = [later - earlier for earlier, later in pairwise(ids)]
     return steps if len(ids) == len(events) and min(steps) > 0 else []
 

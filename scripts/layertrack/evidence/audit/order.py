@@ -10,7 +10,7 @@ from layertrack.evidence.model import Layer, Pass
 from layertrack.trace.index import Gpu, GpuEvent
 
 _EARLY = "some of its GPU work is recorded before the layer ahead of it, on the same stream"
-_OVERLONG = "one of its kernels is recorded as outlasting the next layer on its own stream"
+_OVERLONG = "one of its kernels is recorded as outlasting many that follow it on its stream"
 _TWICE = "some of its GPU work is recorded twice"
 _FEWEST_OUTLASTED = 4  # a kernel that is launched early may end before the one ahead of it, but a few do not
 _ROUNDING_NS = 1000  # two kernels this short can have equal times in an older trace
@@ -45,7 +45,9 @@ def doubt_impossible_records(passes: list[Pass], gpu: Gpu) -> None:
             if doubles and not doubles.isdisjoint(layer.work):
                 layer.question(_TWICE)
         for layer, following in pairwise(found.layers):
-            if layer.end_ns > following.end_ns and _outlasts_its_stream(layer, following.end_ns, gpu):
+            later = following.work[_FEWEST_OUTLASTED - 1 : _FEWEST_OUTLASTED]
+            end_ns = max(event.end_ns for event in layer.work) if layer.anchor and layer.work else layer.end_ns
+            if later and end_ns > later[0].end_ns and _outlasts_its_stream(layer, gpu):
                 layer.question(_OVERLONG)
 
 
@@ -60,7 +62,8 @@ def _recorded_twice(work: list[GpuEvent]) -> set[GpuEvent]:
     }
 
 
-def _outlasts_its_stream(layer: Layer, until_ns: int, gpu: Gpu) -> bool:
+def _outlasts_its_stream(layer: Layer, gpu: Gpu) -> bool:
     longest = max(layer.work, key=attrgetter("end_ns"))
-    first, end = (bisect_left(gpu.work, time_ns, key=_start_of) for time_ns in (longest.start_ns + 1, until_ns))
-    return sum(event.stream == longest.stream for event in gpu.work[first:end]) >= _FEWEST_OUTLASTED
+    first, end = (bisect_left(gpu.work, time_ns, key=_start_of) for time_ns in (longest.start_ns + 1, longest.end_ns))
+    outlasted = (e for e in gpu.work[first:end] if e.stream == longest.stream and e.end_ns < longest.end_ns)
+    return len(list(islice(outlasted, _FEWEST_OUTLASTED))) == _FEWEST_OUTLASTED

@@ -35,13 +35,17 @@ def passes_from_paths(gpu: Gpu, host: Host, taken: Collection[GpuEvent], depths:
                 findings.leave_out(found, reason, WHOLE_STEPS)
             elif gpu.work[0] in run[lowest] and _is_short(run, lowest, runs):
                 findings.leave_out(found, START_NOT_SHOWN.reason, START_NOT_SHOWN.advice)
-            elif gpu.work[-1] in run[highest] and (
+            elif _last_kernel(gpu) in run[highest] and (
                 _is_short(run, highest, runs) or (len(layers) not in depths and len(runs) == 1)
             ):
                 findings.leave_out(found, END_NOT_SHOWN.reason, END_NOT_SHOWN.advice)
             else:
                 findings.passes.append(found)
     return findings
+
+
+def _last_kernel(gpu: Gpu) -> GpuEvent:
+    return next((event for event in reversed(gpu.work) if event.category == "kernel"), gpu.work[-1])
 
 
 def _is_short(run: Run, number: int, runs: list[Run]) -> bool:

@@ -98,6 +98,8 @@ class _Search:
         self._known: dict[Node, list[Siblings]] = {}
 
     def under(self, parent: Node, level: int) -> list[Siblings]:
+        while len(parent.children) == 1:
+            (parent,) = parent.children
         if len(parent.children) == 0 or level > _DEEPEST_SEARCH:
             return []
         if parent not in self._known:

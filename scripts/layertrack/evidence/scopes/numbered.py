@@ -11,6 +11,8 @@ from functools import cache
 from itertools import groupby, pairwise
 
 from layertrack.evidence.host import HostThread, launches_between, outermost, step_phase
+from layertrack.evidence.pipeline import is_transfer
+from layertrack.evidence.scopes.open_annotations import closed_annotations
 from layertrack.evidence.scopes.run import (
     END_NOT_SHOWN,
     GIVE_THE_DEPTH,
@@ -21,7 +23,6 @@ from layertrack.evidence.scopes.run import (
     Fault,
     ScopedRun,
 )
-from layertrack.evidence.unclosed import ClosedFrames
 from layertrack.trace.index import MODULE_PREFIX, Scope
 
 # model.layers.3, FSDP::pre_forward (layers.3), transformer.h.3.attn, Layer 3, decoder_block_3, layers[3]
@@ -69,57 +70,44 @@ class _Numbered:
 
 def numbered_runs(host: HostThread, scopes: list[Scope], depths: Collection[int], *, chosen: bool) -> list[ScopedRun]:
     by_stack: defaultdict[str, list[tuple[int, Scope]]] = defaultdict(list)
-    numbered, unsure = _closed([scope for scope in scopes if layer_number(scope.name, any_number=chosen)], host)
+    numbered, unsure = closed_annotations(
+        [scope for scope in scopes if layer_number(scope.name, any_number=chosen)], host
+    )
     for scope in outermost(numbered if chosen else _without_passes(numbered)):
         if found := layer_number(scope.name, any_number=chosen):
             by_stack[found[0]].append((found[1], scope))
     runs = []
-    for stack, own in by_stack.items():
+    chunks = [(stack, *chunk) for stack, own in by_stack.items() for chunk in _chunks(stack, own, host)]
+    for stack, name, own in chunks:
         forward, countdowns = _without_countdowns(own)
         passes = [_without_drafts(layers) for layers in _ascending(forward)]
         faults = [_fault(layers, passes, host, depths) for layers in passes] + [_COUNTS_DOWN] * len(countdowns)
         for layers, fault in zip(passes + countdowns, faults, strict=True):
             names = [identity(stack, layer.number) for layer in layers]
             blocks = [
-                Block(layer.scopes[0].start_ns, layer.scopes[-1].end_ns, [name], not unsure.isdisjoint(layer.scopes))
-                for layer, name in zip(layers, names, strict=True)
+                Block(layer.scopes[0].start_ns, layer.scopes[-1].end_ns, [key], not unsure.isdisjoint(layer.scopes))
+                for layer, key in zip(layers, names, strict=True)
             ]
             evidence = f"{len(blocks)} {stack}.N annotations"
-            run = ScopedRun(host, stack, blocks, evidence, fault, layers[0].number)
+            run = ScopedRun(host, name, blocks, evidence, fault, layers[0].number)
             if chosen or _hold_their_work(run):
                 runs.append(run)
     return runs
 
 
-def _closed(scopes: list[Scope], host: HostThread) -> ClosedFrames:
-    """An annotation that was never closed holds the next of its series, or the rest of the capture."""
-    ends_ns: dict[Scope, int] = {}
-    latest: dict[str, Scope] = {}
-    for scope in scopes:
-        series = _series(scope.name)
-        # Hooks and a wrapper may each annotate the same layer, one inside the other.
-        if (earlier := latest.get(series)) and earlier.name != scope.name and scope.start_ns < earlier.end_ns - 1000:
-            ends_ns[earlier] = scope.start_ns
-        latest[series] = scope
-    for scope in latest.values():
-        if _runs_on_to_the_end(scope, scopes, host):
-            ends_ns[scope] = scope.end_ns
-    closed = {scope: Scope(scope.start_ns, end_ns, scope.name) for scope, end_ns in ends_ns.items()}
-    return ClosedFrames([closed.get(scope, scope) for scope in scopes], set(closed.values()))
-
-
-@cache
-def _series(name: str) -> str:
-    return re.sub(r"\d+", "#", name, count=1)
-
-
-def _runs_on_to_the_end(last: Scope, scopes: list[Scope], host: HostThread) -> bool:
-    """Whether the last of a series launches more than any before it, and nothing is launched after it."""
-    if any(call.work for call in launches_between(host.thread, last.end_ns, host.windows[-1].end_ns)):
-        return False
-    own = [scope for scope in scopes if _series(scope.name) == _series(last.name)]
-    *earlier, count = (sum(len(call.work) for call in launches_between(host.thread, s.start_ns, s.end_ns)) for s in own)
-    return count > max(earlier, default=count)
+def _chunks(
+    stack: str, numbered: list[tuple[int, Scope]], host: HostThread
+) -> list[tuple[str, list[tuple[int, Scope]]]]:
+    """A rank that receives, and runs layers 4-7 and 12-15 again and again, holds two chunks of a model."""
+    counts = Counter(number for number, _ in groupby(number for number, _ in numbered))
+    firsts = sorted(number for number in counts if number - 1 not in counts)
+    are_chunks = len(firsts) > 1 and all(first + 1 in counts and counts[first] > 1 for first in firsts)
+    if not are_chunks or not any(is_transfer(event.name) for call in host.thread.launches for event in call.work):
+        return [(stack, numbered)]
+    return [
+        (f"{stack} from {first}", [pair for pair in numbered if first <= pair[0] < end])
+        for first, end in pairwise([*firsts, max(counts) + 1])
+    ]
 
 
 def _without_passes(scopes: list[Scope]) -> Iterator[Scope]:

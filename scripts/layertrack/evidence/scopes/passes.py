@@ -82,7 +82,7 @@ def _reconciled(numbered: list[ScopedRun], by_modules: list[ScopedRun]) -> list[
         elif len(set(places)) == 1 and len(places) > 1:
             inside_one[twin, run.identities()[0]].setdefault(at, []).append(run)
         elif (None in places or twin.fault) and len(twin.blocks) < len(run.blocks) and not run.fault:
-            overruled.add(twin)  # only some layers were annotated, or several at once
+            overruled.update(place[0] for place in places if place)  # only some were annotated, or several at once
             if twin.recorded_first_layer and twin.recorded_first_layer + at > 1 and places[0]:
                 run.recorded_first_layer = twin.recorded_first_layer + at
             kept.append(run)
