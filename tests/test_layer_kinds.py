@@ -103,8 +103,15 @@ def test_a_trace_may_show_more_differences_than_the_config(hybrid, kernels):
 
 @pytest.mark.parametrize("kernels", ["aaaa", "baaa", "abab", [f"triton_poi_fused_mul_{n}" for n in range(4)]])
 def test_two_families_cannot_run_the_same_kernels(hybrid, kernels):
-    with pytest.raises(Refusal, match=r"\(linear attention\) and L3 \(full attention\).*another model's config"):
+    with pytest.raises(
+        Refusal, match=r"L0, L1, L2 \(linear attention\) from L3 \(full attention\).*another model's config"
+    ):
         named(hybrid, ran(kernels))
+
+
+def test_kernels_that_only_some_layers_run_tell_no_families_apart(tmp_path):
+    with pytest.raises(Refusal, match="no kernel tells"):
+        named(stated(tmp_path, full_attention_interval=2), ran("abcd"))
 
 
 def test_one_family_may(tmp_path):

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
+from itertools import combinations
 
 from layertrack.errors import Refusal
 from layertrack.evidence.depth import Depth
@@ -17,7 +19,8 @@ from layertrack.evidence.request import Request
 
 # triton_poi_fused_zeros_6 and _7: a compiler numbers one kernel anew in each piece of a graph
 _SERIAL_NUMBER = re.compile(r"^(triton_.*)_\d+$")
-_Clash = tuple[int, int]  # two layers of different families that ran the same kernels
+_MOST_LISTED = 3
+_Clash = tuple[list[int], list[int]]  # the layers of two families that no kernel tells apart
 
 
 def apply_stated_kinds(passes: list[Pass], request: Request) -> None:
@@ -68,14 +71,20 @@ def _clash_in_every_pass(passes: list[Pass], depth: Depth) -> _Clash | None:
 
 
 def _clash(found: Pass, depth: Depth) -> _Clash | None:
-    first_with: dict[frozenset[str], int] = {}
+    """Two families are told apart by a kernel that runs in every layer of one, and in no layer of the other."""
+    families: defaultdict[str, dict[int, frozenset[str]]] = defaultdict(dict)
     for layer in found.layers:
         names = frozenset(event.name for event in layer.work if event.category == "kernel")
         if names and not layer.doubt:
-            twin = first_with.setdefault(_without_serial_numbers(names), layer.layer_id)
-            if depth.kinds[twin].family != depth.kinds[layer.layer_id].family:
-                return twin, layer.layer_id
+            families[depth.kinds[layer.layer_id].family][layer.layer_id] = _without_serial_numbers(names)
+    for first, second in combinations(families.values(), 2):
+        if not _marks(first.values(), second.values()) and not _marks(second.values(), first.values()):
+            return sorted(first), sorted(second)
     return None
+
+
+def _marks(own: Iterable[frozenset[str]], others: Iterable[frozenset[str]]) -> frozenset[str]:
+    return frozenset.intersection(*own).difference(*others)
 
 
 @lru_cache(maxsize=256)
@@ -84,9 +93,14 @@ def _without_serial_numbers(names: frozenset[str]) -> frozenset[str]:
 
 
 def _contradiction(depth: Depth, clash: _Clash, *, is_stage: bool) -> str:
-    first, second = (f"L{number} ({depth.kinds[number].name})" for number in clash)
+    first, second = (_described(numbers, depth) for numbers in clash)
     cause = "Either --first-layer is wrong, or this is" if is_stage else "So this is"
     return (
-        f"the kinds of layer in {depth.source} contradict the trace: {first} and {second} run the same kernels. "
+        f"the kinds of layer in {depth.source} contradict the trace: no kernel tells {first} from {second}. "
         f"{cause} another model's config. Pass the config of the model that ran."
     )
+
+
+def _described(numbers: list[int], depth: Depth) -> str:
+    listed = ", ".join(f"L{number}" for number in numbers[:_MOST_LISTED]) + ", ..." * (len(numbers) > _MOST_LISTED)
+    return f"{listed} ({depth.kinds[numbers[0]].name})"
