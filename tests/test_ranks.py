@@ -4,11 +4,14 @@ import json
 import random
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from layertrack.analysis.arrivals import ranks_of
 from layertrack.analysis.ranks import compare_ranks
+from layertrack.cli.folder_files import counterpart
+from layertrack.errors import LayerTrackError
 from layertrack.evidence.request import Request
 from layertrack.evidence.select import decide
 from layertrack.report.ranks import rank_keys, rank_lines
@@ -220,3 +223,26 @@ def test_a_folder_that_also_holds_the_merged_file(tmp_path):
     assert said.count("Straggler: 17-TP-1.json comes last") == said.count("Straggler") == 2
     assert "merged-17.json GPU [TP01] 1: it is a copy of 17-TP-1.json" in said
     assert re.search(r"17-TP-0.json: L0-L3.*a decode layer takes 30\d.\d us", said)
+
+
+def test_a_folders_breakdown_is_the_stragglers(tmp_path):
+    write(tmp_path, {"17-TP-0.json": FIRST[0], "17-TP-1.json": FIRST[1]})
+    flags = "--tables-only", "--breakdown"
+    said = label(tmp_path, *flags, "--csv", tmp_path / "t.csv").succeeded().stdout
+    assert "In full for 17-TP-1.json" in said
+    assert "Wrote each view" not in said
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "17-TP-0.json",
+        "17-TP-1.json",
+        "t.17-TP-0.csv",
+        "t.17-TP-1.csv",
+    }
+    traces = label(tmp_path, *flags, "--json").succeeded().summary["traces"]
+    assert [(trace["status"], trace["breakdown"][0]["phase"]) for trace in traces] == [("measured", "decode")] * 2
+
+
+def test_a_ranks_counterpart_in_another_runs_folder(tmp_path):
+    write(tmp_path, {name: [] for name in ("1-TP-0-DECODE.json", "1-TP-0-EXTEND.json", "1-TP-1-DECODE.json")})
+    assert counterpart(Path("2-TP-0-EXTEND.trace.json.gz"), tmp_path).name == "1-TP-0-EXTEND.json"
+    with pytest.raises(LayerTrackError, match="no trace of this name or rank"):
+        counterpart(Path("2-TP-2-DECODE.json"), tmp_path)

@@ -63,12 +63,24 @@ def origin_of(index: TraceIndex, gpu: Gpu) -> Origin:
     run = None
     if merged := _IN_MERGED_PID.match(str(gpu.pid)):
         place, run, rank = _coordinates(merged[0]), name, None  # the header is one rank's
-    elif matches := list(_IN_FILE_NAME.finditer(name)):
-        match = max(reversed(matches), key=lambda own: not own[0].lower().startswith("rank"))
+    elif match := _rank_match(name):
         named = _coordinates(match[0])
         if rank is None or named[0][0] != "rank" or named[0][1] == rank:  # lora_rank16 is no rank
             place, run = named, name[: match.start()] + name[match.end() :]
     return Origin(index.path.name, start_ns, end_ns, place, run, rank, world_size, gpu.host_pid, gpu.device)
+
+
+def rank_in_name(file_name: str) -> tuple[tuple[tuple[str, int], ...], str] | None:
+    """What stays the same from run to run: the rank, and the words after it, such as DECODE."""
+    name = _SUFFIX.sub("", file_name, 1)
+    match = _rank_match(name)
+    return (_coordinates(match[0]), re.sub(r"[\W\d_]", "", name[match.end() :])) if match else None
+
+
+def _rank_match(name: str) -> re.Match[str] | None:
+    """Engines append the rank to a job's name, and their own formats say more than a bare rank."""
+    matches = list(_IN_FILE_NAME.finditer(name))
+    return max(reversed(matches), key=lambda own: not own[0].lower().startswith("rank"), default=None)
 
 
 def _number(section: object, key: str) -> int | None:

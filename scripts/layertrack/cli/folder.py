@@ -19,24 +19,26 @@ from typing import Any
 from layertrack.analysis.ranks import compare_ranks
 from layertrack.cli.console import as_error, complain, stop_cleanly_on_signals
 from layertrack.cli.flags import made_folder
-from layertrack.cli.folder_files import candidates, is_own_output, subfolders_with_traces
+from layertrack.cli.folder_files import candidates, counterpart, is_own_output, may_be_a_trace, subfolders_with_traces
 from layertrack.cli.job import Outcome, default_name
 from layertrack.cli.label import label_with_ranks
+from layertrack.cli.tables import TABLE_FLAGS
 from layertrack.errors import LayerTrackError, NotAWorkerTrace
 from layertrack.evidence.config.stacks import stated_depths
 from layertrack.evidence.pipeline import stage_in_name
 from layertrack.evidence.stages import require_one_later_stage
-from layertrack.report.folder import MOST_TRACES, TraceResult, folder_lines, subfolder_line, trace_entry
+from layertrack.report.folder import MOST_TRACES, TraceResult, detail_lines, folder_lines, subfolder_line, trace_entry
 from layertrack.report.ranks import rank_keys, rank_lines
 
 _MOST_PROCESSES = 8  # each holds one trace's index
-_FILE_FLAGS = ("csv", "html")  # each rank gets a file of its own
 
 
 def label_folder(options: argparse.Namespace) -> Outcome:
     stated_depths(options.num_layers, options.config)  # a bad config is one error, not one for each rank
-    reference = options.reference_trace and options.reference_trace.resolve()
-    traces = [path for path in candidates(options.trace) if path.resolve() != reference]
+    inputs = {path.resolve() for path in (options.reference_trace, _base(options)) if path}
+    if (base := _base(options)) and not base.exists():
+        raise LayerTrackError(f"{base} (--compare) does not exist. Check the path.")
+    traces = [path for path in candidates(options.trace) if path.resolve() not in inputs]
     stages = [stage_in_name(path.name) for path in traces]
     if options.first_layer is not None:
         require_one_later_stage(stages, "Label each stage's traces by themselves.")
@@ -55,6 +57,11 @@ def label_folder(options: argparse.Namespace) -> Outcome:
     outcome.lines += [subfolder_line(subfolders)] if subfolders else []
     outcome.summary["subfolders"] = [str(path) for path in subfolders]
     return outcome
+
+
+def _base(options: argparse.Namespace) -> Path | None:
+    base: Path | None = getattr(options, "compare", None)
+    return base
 
 
 def _require_a_worker_trace(folder: Path, results: list[TraceResult], subfolders: list[Path]) -> None:
@@ -77,7 +84,7 @@ def _options_for(trace: Path, tag: str, folder: Path, options: argparse.Namespac
     own = copy.copy(options)
     name = default_name(trace, "layers")
     own.trace, own.output = trace, None if options.check and not (options.output and folder.exists()) else folder / name
-    for flag in _FILE_FLAGS:
+    for flag in TABLE_FLAGS:
         if given := getattr(options, flag):
             setattr(own, flag, given.with_name(f"{given.stem}.{tag}{given.suffix}"))
     return own
@@ -127,9 +134,13 @@ def _labelled(options: argparse.Namespace, beside_later_stage: bool) -> TraceRes
     name = options.trace.name
     if is_own_output(options.trace):
         return TraceResult(name, "skipped", message=(f"{name} is an output of this tool.",), is_own_output=True)
+    if (base := _base(options)) and base.is_dir() and may_be_a_trace(options.trace):
+        options.compare = counterpart(options.trace, base)
     outcome, ranks = label_with_ranks(options, in_folder=True, beside_later_stage=beside_later_stage)
     named = (replace(rank, name=f"{name} {rank.name}" if len(outcome.summary["gpus"]) > 1 else name) for rank in ranks)
-    return TraceResult(name, outcome.summary["status"], summary=outcome.summary, ranks=tuple(named))
+    return TraceResult(
+        name, outcome.summary["status"], summary=outcome.summary, lines=tuple(outcome.lines), ranks=tuple(named)
+    )
 
 
 def _failure(trace: Path, error: LayerTrackError) -> TraceResult:
@@ -144,10 +155,21 @@ def _outcome(results: list[TraceResult], folder: Path, options: argparse.Namespa
         first, *rest = result.message
         complain([f"{result.status.capitalize()}: {result.name}: {first.removeprefix(f'{result.name}: ')}", *rest])
     compared = compare_ranks([rank for result in results for rank in result.ranks])
-    lines = [*folder_lines(results, check=options.check), *rank_lines(compared)]
+    verb = "Would label" if options.check else "Measured" if options.tables_only else "Labelled"
+    lines = [*folder_lines(results, verb), *rank_lines(compared)]
     done = [result for result in results if result.summary]
+    if done and (options.breakdown or _base(options)):
+        lines += detail_lines(done, compared)
     if done and not options.check:
-        lines.append(f"Wrote each view and its report to {folder}. Every self-check passed; the sources are unchanged.")
+        lines += _written_lines(done[0], folder, options)
     worst = min(failed, key=lambda result: result.exit_code) if failed else done[0]
     entries = [trace_entry(result) for result in results if not result.is_own_output]
     return Outcome(lines, {"status": worst.status, "traces": entries, **rank_keys(compared)}, worst.exit_code)
+
+
+def _written_lines(first: TraceResult, folder: Path, options: argparse.Namespace) -> list[str]:
+    views = f"Wrote each view and its report to {folder}. Every self-check passed; the sources are unchanged."
+    tables = [first.summary[flag] for flag in TABLE_FLAGS if first.summary and flag in first.summary]
+    lines = [views] * (not options.tables_only)
+    lines += [f"Wrote {', '.join(tables)}, and the like for each other rank."] * bool(tables)
+    return lines or ["Nothing was written (--tables-only)."]

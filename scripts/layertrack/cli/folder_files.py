@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 
+from layertrack.analysis.captures import rank_in_name
 from layertrack.errors import LayerTrackError
 from layertrack.trace.record import read_record
 from layertrack.trace.sniff import is_own_report, opens_like_a_trace
@@ -41,6 +42,23 @@ def is_own_output(path: Path) -> bool:
     return False
 
 
+def counterpart(trace: Path, folder: Path) -> Path:
+    """The same rank's trace in another run's folder."""
+    paths, rank = candidates(folder), rank_in_name(trace.name)
+    alike = [path for path in paths if path.name == trace.name]
+    alike = alike or [path for path in paths if rank and rank_in_name(path.name) == rank and not is_own_output(path)]
+    if len(alike) != 1:
+        raise LayerTrackError(
+            f"{folder} (--compare) holds {'several traces' if alike else 'no trace'} of this name or rank. "
+            "Pass one file to --compare."
+        )
+    return alike[0]
+
+
+def may_be_a_trace(path: Path) -> bool:
+    return opens_like_a_trace(_head(path))
+
+
 def subfolders_with_traces(folder: Path) -> list[Path]:
     found = []
     for place, inner, names in islice(os.walk(folder), _MOST_SUBFOLDERS):
@@ -51,7 +69,7 @@ def subfolders_with_traces(folder: Path) -> list[Path]:
         reported = {path.with_suffix("").with_suffix("") for path in paths}
         sizes = {path: path.stat().st_size for path in paths if path not in reported and os.path.isfile(path)}
         tried = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_MOST_FILES_TRIED]
-        if any(opens_like_a_trace(_head(path)) for path in tried):
+        if any(map(may_be_a_trace, tried)):
             found.append(relative)
     return _in_order(found)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from layertrack.analysis.ranks import RankComparison, SlowestRank, Straggler, Waits
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.report.document import Report
-from layertrack.report.words import duration
+from layertrack.report.words import duration, us
 
 _NOTABLE_RATIO = 1.05
 _MOST_PHASES = 4
@@ -28,10 +28,6 @@ def _worst_first(compared: RankComparison) -> list[Waits]:
     return sorted(compared.waits, key=lambda waits: (-sum(s.wait_ns for s in waits.stragglers), -waits.wait_ns))
 
 
-def _us(time_ns: float) -> float:
-    return round(time_ns / 1000, 3)
-
-
 def _phase(waits: Waits) -> Report:
     return {
         "phase": waits.phase,
@@ -40,12 +36,12 @@ def _phase(waits: Waits) -> Report:
         "ranks": list(waits.ranks),
         "passes": waits.passes,
         "collectives": waits.collectives,
-        "pass_us": _us(waits.pass_ns),
+        "pass_us": us(waits.pass_ns),
     }
 
 
 def _wait(waits: Waits, wait_ns: float) -> Report:
-    return {"wait_us_per_pass": _us(wait_ns / waits.passes)}
+    return {"wait_us_per_pass": us(wait_ns / waits.passes)}
 
 
 def _straggler(waits: Waits, straggler: Straggler) -> Report:
@@ -55,9 +51,9 @@ def _straggler(waits: Waits, straggler: Straggler) -> Report:
         "came_last": straggler.came_last,
         "last_share": round(straggler.came_last / waits.collectives, 3),
         **_wait(waits, straggler.wait_ns),
-        "longest_wait_us": _us(straggler.longest_wait_ns),
-        "extra_kernel_us_per_pass": _us(straggler.kernels_ns / waits.passes),
-        "extra_idle_us_per_pass": _us(straggler.idle_ns / waits.passes),
+        "longest_wait_us": us(straggler.longest_wait_ns),
+        "extra_kernel_us_per_pass": us(straggler.kernels_ns / waits.passes),
+        "extra_idle_us_per_pass": us(straggler.idle_ns / waits.passes),
         **_phase(waits),
     }
 
@@ -66,8 +62,8 @@ def _slowest(slowest: SlowestRank) -> Report:
     return {
         **slowest.layer._asdict(),
         "slowest_rank": slowest.rank,
-        "compute_us": _us(slowest.compute_ns),
-        "other_ranks_us": _us(slowest.others_ns),
+        "compute_us": us(slowest.compute_ns),
+        "other_ranks_us": us(slowest.others_ns),
         "ratio": round(slowest.ratio, 2),
     }
 
