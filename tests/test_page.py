@@ -1,39 +1,17 @@
-"""The `--html` page."""
+"""The page's markup and bounds, on made-up reports in the first release's form, which it must still draw."""
 
 import json
 import re
-from html.parser import HTMLParser
 
 import pytest
 
 from layertrack.report.page import render_page
-from layertrack.report.page_parts.charts import layer_ranges
 from layertrack.report.page_parts.markup import duration
-from support.browser import chromium, new_page, run_script
+from support.browser import new_page
+from support.html import Parsed
 from support.reports import made_up_report
-from synthetic import Capture, Model, generate
 
 MARKUP = """</style></title></script><!--<img src=x onerror=alert(1)>"'&amp;"""
-
-
-class Parsed(HTMLParser):
-    def __init__(self, page):
-        super().__init__()
-        self.elements, self.text = [], ""
-        self.feed(page)
-
-    def handle_starttag(self, name, attributes):
-        self.elements.append((name, dict(attributes)))
-
-    def handle_data(self, text):
-        if self.lasttag != "style":
-            self.text += text
-
-    def shape(self):
-        return [(name, sorted(attributes)) for name, attributes in self.elements]
-
-    def heat_cells(self):
-        return [one for name, one in self.elements if name == "i" and "data-layer" in one]
 
 
 def text_of(report):
@@ -43,14 +21,12 @@ def text_of(report):
 def test_shows_the_evidence_and_the_findings():
     text = text_of(made_up_report())
     for expected in (
-        "evidence name",
+        "An earlier release wrote this report",
         "why name",
-        "L0 to L7, 3 passes, by scopes",
-        "landmark name",
+        "Labelled L0-L7 of stack0 name: 3 passes.",
         "These figures are exact.",
-        "L1 takes 3.00\N{MULTIPLICATION SIGN} the median of kind A (+200 µs)",
+        "L1 takes 3.00x its kind (+200 µs)",
         "cause name",
-        "own name",
         "reason name",
         "note name",
         "repair name (2)",
@@ -71,7 +47,7 @@ def test_says_when_labels_are_less_than_verified():
     report["stacks"][1] |= {"verification": "asserted"}
     header = re.search("<header>.*</header>", render_page(report))[0]
     assert all(doubt in header for doubt in doubts)
-    assert ">verified<" not in header
+    assert "numbers verified" not in header
 
 
 def test_heat_is_measured_against_a_layers_own_kind():
@@ -85,7 +61,7 @@ def test_heat_is_measured_against_a_layers_own_kind():
 def test_names_stay_text():
     plain, hostile = (Parsed(render_page(made_up_report(text=text))) for text in ("name", MARKUP))
     assert hostile.shape() == plain.shape()
-    for place in ("source", "output", "gpu", "stack0", "phase", "reason", "cause", "own", "lane", "kernel", "note"):
+    for place in ("source", "output", "gpu", "stack0", "phase", "reason", "cause", "lane", "kernel", "note"):
         assert f"{place} {MARKUP}" in hostile.text
 
 
@@ -107,7 +83,7 @@ def test_a_report_of_100000_layers_stays_small_and_keeps_its_slowest_pass():
 
 def test_every_list_is_bounded_and_says_what_it_omits():
     report = made_up_report(depth=600, passes=4, stacks=20, text="long" * 250)
-    report["left_out"] *= 5000
+    report["left_out"] = [report["left_out"][0] | {"reason": f"reason {number}"} for number in range(5000)]
     report["notes"] *= 300
     report["gpus"] *= 64
     report["layer_groups"][0]["outliers"] *= 90
@@ -118,7 +94,7 @@ def test_every_list_is_bounded_and_says_what_it_omits():
     }
     page = render_page(report)
     assert len(page.encode()) < 1_100_000
-    for total in ("600 layers", "20 groups", "20 stacks", "5,000 passes left out", "300 notes", "64 GPUs", "90 outl"):
+    for total in ("600 layers", "20 groups", "20 stacks", "5,000 reasons", "300 notes", "64 GPUs", "90 outl"):
         assert re.search(rf"Showing \d+ of {total}", page)
     assert f"Not drawn: 88 guides, 128 rows, {128 * 200 + 5:,} GPU events" in page
 
@@ -142,26 +118,6 @@ def test_a_compact_report_has_no_charts():
 )
 def test_durations(time_us, expected):
     assert duration(time_us) == expected
-
-
-def test_layer_ranges():
-    assert layer_ranges([7, 0, 1, 2]) == "L0\N{EN DASH}2, L7"
-    assert layer_ranges(list(range(3, 64, 4))) == "L3, L7, L11, …, L63"
-
-
-def test_the_command_writes_a_page_that_names_the_slow_layer(tmp_path):
-    trace = generate(Model(depth=8, slow_layer=5), Capture(), seed=1).write(tmp_path / "trace.json")
-    result = run_script("add_layer_track.py", "--trace", trace, "--html", tmp_path / "page.html")
-    assert result.returncode == 0, result.stderr
-    page = Parsed((tmp_path / "page.html").read_text(encoding="utf-8"))
-    assert re.findall(r"L(\d+) takes", page.text) == ["5"]
-    assert len(page.heat_cells()) == 2 * 8
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as one:
-        yield one
 
 
 @pytest.fixture
@@ -212,6 +168,7 @@ def test_charts_are_to_scale_and_guides_lie_above_their_kernels(browser, page_ur
         heights = [bar.bounding_box()["height"] for bar in page.locator(".bars i").all()]
         assert [height / heights[0] for height in heights] == pytest.approx([1, 3, 1, 1.5, 1, 1, 1, 1.5], rel=0.02)
 
+        page.click(".sample > summary")
         widths = []
         for zoom in ("zoom1", "zoom16"):
             page.click(f"label[for={zoom}]")

@@ -4,7 +4,9 @@ import shutil
 
 import pytest
 
+from layertrack.report.page_parts.markup import duration
 from support.browser import PerfettoFrame, assert_fills, run_script, site
+from support.product import report_of
 from support.reports import made_up_report, write_report
 from synthetic import Capture, Model, generate, generate_ranks, merge, read_events, span_ns
 
@@ -166,7 +168,7 @@ def test_the_summary_works_without_perfetto_and_names_stay_text(opened, ui_url, 
         page.click("[data-group='1'] > summary")
         page.click("[data-group='1'] .bars [data-layer='1']")
         assert "wall 300 µs" in page.inner_text("#selection")
-        assert page.inner_text("#selection code") == f"top {MARKUP}"
+        assert page.text_content("#selection .name > code") == f"top {MARKUP}"
         assert page.locator("#stack option:checked").inner_text() == f"stack1 {MARKUP}"
         assert MARKUP in page.locator("#pass option:checked").inner_text()
         assert page.locator("img").count() == 0
@@ -189,14 +191,14 @@ def test_a_site_that_is_not_perfetto_gets_no_trace(opened, tmp_path):
 
 
 def test_passes_and_layers_that_the_summary_omits_are_reachable(opened, tmp_path):
-    report = made_up_report(depth=200, passes=20, stacks=10)
+    report = made_up_report(depth=200, passes=3, stacks=50)
     with opened(with_report(tmp_path, report), ui_is_reachable=False) as page:
-        assert page.locator("[data-group='9'], .bars [data-layer='199']").count() == 0
-        page.select_option("#stack", "9")
-        assert (page.locator("#pass option").count(), page.locator("#layer option").count()) == (20, 1 + 200)
-        page.select_option("#pass", index=19)
+        assert page.locator("[data-group='49'], .bars [data-layer='199']").count() == 0
+        page.select_option("#stack", "49")
+        assert (page.locator("#pass option").count(), page.locator("#layer option").count()) == (3, 1 + 200)
+        page.select_option("#pass", index=2)
         page.select_option("#layer", index=200)
-        assert page.inner_text("#selection b") == "L199 in pass 19"
+        assert page.inner_text("#selection b") == "L199 in pass 2"
         assert page.is_disabled("#next-layer")
         assert page.is_disabled("#next-pass")
 
@@ -254,3 +256,29 @@ def test_wait_delays_the_load_event_for_a_browsers_own_screenshot_command(opened
 
     with opened(labelled, "#layer=2&wait=1", prepare=note_the_state_at_load) as page:
         assert page.evaluate("stateAtLoad") == "sent"
+
+
+def test_the_strip_shows_a_layers_kernels_beside_the_typical_ones(opened, labelled):
+    report = report_of(labelled)
+    typical = report["breakdown"][0]["kinds"][0]["kernels"]
+    (slow,) = (one for one in report["layers"] if (one["pass_index"], one["layer_id"]) == (1, SLOW_LAYER))
+    longest = slow["own_us"].index(max(slow["own_us"]))
+    with opened(labelled, f"#pass=1&layer={SLOW_LAYER}", ui_is_reachable=False) as page:
+        assert page.locator(".beside .name").count() == len(typical)
+        row = page.locator(".beside li").nth(longest)
+        assert row.get_attribute("class") == "differs"
+        assert page.locator(".beside .differs").count() < len(typical) / 4
+        assert (
+            f"{duration(slow['own_us'][longest])}typical {duration(typical[longest]['own_us'])}" in row.text_content()
+        )
+        row.locator("summary").click()
+        assert row.locator(".name > code").inner_text() == typical[longest]["name"]
+
+
+def test_the_strip_gives_a_doubt_in_place_of_a_comparison(opened, labelled, tmp_path):
+    report = report_of(labelled)
+    report["layers"][2] |= {"doubt": MARKUP, "kind": "doubt", "own_us": None}
+    write_report(shutil.copy(labelled, tmp_path / "copy.json.gz"), report)
+    with opened(tmp_path / "copy.json.gz", "#pass=0&layer=2", ui_is_reachable=False) as page:
+        assert f"In doubt: {MARKUP}." in page.inner_text("#selection")
+        assert page.text_content("#selection .name > code") in report["kernel_names"]

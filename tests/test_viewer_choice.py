@@ -31,7 +31,7 @@ def assert_shows(page, direction, pass_index, layer_id):
     assert page.inner_text("#layer option:checked").startswith(f"L{layer_id} ")
     groups = page.locator("[data-group]").all()
     top = min(groups, key=lambda group: group.bounding_box()["y"])
-    assert direction in top.locator("h2").first.inner_text()
+    assert direction in top.locator("h2").first.inner_text().lower()
     assert [group.get_attribute("open") is not None for group in groups] == [group is top for group in groups]
 
 

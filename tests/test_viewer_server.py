@@ -210,7 +210,7 @@ def test_finds_either_report(trace, suffix):
     write_report(trace, made_up_report(), suffix)
     page = build_page(trace, UI)
     assert page.notices == ()
-    assert b"evidence name" in page.html
+    assert b"why name" in page.html
 
 
 @pytest.mark.parametrize(
@@ -266,18 +266,18 @@ def test_a_trace_replaced_while_serving_loses_the_old_summary(trace):
     write_report(trace, made_up_report())
     with viewer(trace, "--ui-url", UI) as one:
         old_page = request(one.port, one.path).read()
-        assert b"evidence name" in old_page
+        assert b"why name" in old_page
         assert request(one.port, one.path + data_of(old_page)["traceUrl"]).read() == TRACE
 
         trace.write_bytes(other := b'{"traceEvents": [], "other": 1}')
         assert request(one.port, one.path + data_of(old_page)["traceUrl"]).status == 409
         new_page = request(one.port, one.path).read()
-        assert b"evidence name" not in new_page
+        assert b"why name" not in new_page
         assert b"does not describe this trace" in new_page
         assert request(one.port, one.path + data_of(new_page)["traceUrl"]).read() == other
 
         write_report(trace, made_up_report(text="again"))
-        assert b"evidence again" in request(one.port, one.path).read()
+        assert b"why again" in request(one.port, one.path).read()
         assert "does not describe this trace" in one.stop()[0]
 
 

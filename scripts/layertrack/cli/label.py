@@ -64,6 +64,7 @@ def label_with_ranks(
     result = _result(index, request, decision, options)
     ranks, rank_keys, rank_lines = _compared_ranks(index, decision, options, in_folder=in_folder)
     report = build_report(result) | _findings(decision, held) | rank_keys
+    report["sentences"] |= {"ranks": rank_lines}
     delivery = _deliver(result, request, report, options)
     lines = [*(contents_lines(held) if held else ()), *summary_lines(result, breakdown=options.breakdown), *rank_lines]
     summary = summary_json(delivery.report, breakdown=options.breakdown)

@@ -17,8 +17,9 @@ function duration(us) {
 
 // A place counts a pass's layers in time order, so in a backward pass place 0 is the last layer.
 function layerAt(pass, place) {
-  const [id, startNs, endNs, kind, wallUs, kernelUs, idleUs, communicationUs, kernels, top] = pass.layers[place];
-  return { id, spanNs: [startNs, endNs], kind, wallUs, kernelUs, idleUs, communicationUs, kernels, top };
+  const [id, startNs, endNs, kind, wallUs, kernelUs, idleUs, communicationUs, kernels, ...rest] = pass.layers[place];
+  const [top, own, doubt] = rest;
+  return { id, spanNs: [startNs, endNs], kind, wallUs, kernelUs, idleUs, communicationUs, kernels, top, own, doubt };
 }
 
 function placeOfLayer(pass, id) {

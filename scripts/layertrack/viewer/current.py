@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from layertrack.errors import LayerTrackError
+from layertrack.report.page_parts.older import with_current_keys
 from layertrack.report.page_parts.passes import Record
 from layertrack.trace.digest import stored_sha256
 from layertrack.viewer.contents import Contents, read_contents
@@ -73,7 +74,8 @@ def build_page(trace: Path, ui_url: str) -> ViewerPage:
                 require_same_hash(report, sha256())
             else:
                 caveat = require_same_contents(report, read()[1])
-            return render_viewer(subject, report, Contents() if report["layers"] else read()[0], caveat)
+            contents = Contents() if report["layers"] else read()[0]
+            return render_viewer(subject, with_current_keys(report), contents, caveat)
         except FileNotFoundError:
             continue
         except OtherTrace as sign:

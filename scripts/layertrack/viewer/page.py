@@ -46,7 +46,7 @@ def render_viewer(subject: Subject, report: Record | None, contents: Contents, n
     }
     hints = [hint(text) for text in (notice, contents.warning) if text]
     if report:
-        summary = [tag("div", hints, class_="summary") if hints else None, render_summary(report)]
+        summary = [tag("div", hints, class_="summary") if hints else None, render_summary(report, in_viewer=True)]
     else:
         summary = [tag("main", tag("h1", subject.name), hints, class_="summary")]
     script = Html("\n".join(map(_asset, _SCRIPTS)))

@@ -63,6 +63,7 @@ function stepLayer(step) {
 }
 
 function chooseFromSummary(event) {
+  if (event.target.closest(".name")) return;
   const [layerId, position, group] = ["layer", "pass", "group"].map((key) => {
     const holder = event.target.closest(`[data-${key}]`);
     return holder ? Number(holder.dataset[key]) : null;

@@ -1,4 +1,4 @@
-"""One group of like passes: its findings, bar chart, heat map and tables.
+"""Every layer of one group: the bar chart, the heat map and the table.
 
 `data-pass` and `data-layer` mark what the viewer can zoom to.
 """
@@ -7,84 +7,52 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
+from statistics import median
 
+from layertrack.analysis.outliers import FEWEST_TO_COMPARE
 from layertrack.report.page_parts.markup import (
     Child,
     Html,
     cells,
     clip,
-    count,
     duration,
     hint,
     join,
-    kernel,
     omitted,
     percent,
     table,
     tag,
 )
 from layertrack.report.page_parts.passes import Pass, Record
+from layertrack.report.words import ranges
 
 MAX_LAYERS = 160
 MAX_PASSES = 32
 _MAX_KINDS = 8  # as many as the style sheet has colours for
-_MAX_OUTLIERS = 5
-_MAX_RANGES = 8
 _AXIS_LABELS = 10
-# A layer's time over its kind's median; the style sheet has one colour, h0 to h6, for each interval.
-_HEAT_STEPS = (0.8, 0.95, 1.05, 1.2, 1.5, 2.0)
+# A layer's time over the usual; the style sheet has one colour, h0 to h6, for each interval. Warm colours start
+# where a layer can be an outlier, or the map would contradict the words above it.
+_HEAT_STEPS = (0.7, 0.87, 1.15, 1.3, 1.5, 2.0)
 
 
-def render_group(group: Record, passes: list[Pass], max_cells: int) -> Html:
-    layers = group["layers"][:MAX_LAYERS]
+def kind_colours(group: Record) -> dict[str, str]:
+    return {kind["kind"]: f"k{place}" for place, kind in enumerate(group["kinds"][:_MAX_KINDS])}
+
+
+def render_charts(group: Record, passes: list[Pass], stalls: list[Record], max_cells: int) -> Html:
+    layers, colours = group["layers"][:MAX_LAYERS], kind_colours(group)
     if not layers:
         return Html()
-    colours = {kind["kind"]: f"k{place}" for place, kind in enumerate(group["kinds"][:_MAX_KINDS])}
-    max_passes = min(MAX_PASSES, max_cells // len(layers))
     return join(
         [
-            tag("p", group["figures"], class_="figures"),
-            _findings(group),
             tag("h3", "Time per layer"),
             _bar_chart(group, layers, colours),
             omitted(len(layers), len(group["layers"]), "layers"),
             _kinds(group, colours),
-            tag("h3", "Layer \N{MULTIPLICATION SIGN} pass"),
-            _heat_map(group, layers, passes, max_passes),
+            tag("h3", "Each layer in each pass"),
+            _heat_map(group, passes, stalls, min(MAX_PASSES, max_cells // len(layers))),
             _layer_table(layers),
         ]
-    )
-
-
-def _layer(layer_id: int) -> Html:
-    return tag("b", f"L{layer_id}", data_layer=layer_id)
-
-
-def _times(ratio: float, decimals: int = 2) -> str:
-    return f"{ratio:.{decimals}f}\N{MULTIPLICATION SIGN}"
-
-
-def _findings(group: Record) -> Html:
-    wall_us = {layer["layer_id"]: layer["median_wall_us"] for layer in group["layers"]}
-    slowest = [
-        tag("span", _layer(layer_id), f" {duration(wall_us[layer_id])}", class_="slow") for layer_id in group["slowest"]
-    ]
-    outliers = [
-        tag(
-            "li",
-            _layer(outlier["layer_id"]),
-            f" takes {_times(outlier['ratio'])} the median of kind {outlier['kind']} ",
-            f"(+{duration(outlier['excess_us'])}). ",
-            tag("span", f"+{duration(outlier['cause_excess_us'])} is in", kernel(outlier["cause"]), class_="cause"),
-        )
-        for outlier in group["outliers"][:_MAX_OUTLIERS]
-    ]
-    return tag(
-        "div",
-        tag("p", "Slowest: ", slowest) if slowest else None,
-        tag("ul", outliers, class_="outliers") if outliers else hint("No layer stands out from its own kind."),
-        omitted(len(outliers), len(group["outliers"]), "outliers"),
-        class_="findings",
     )
 
 
@@ -141,32 +109,16 @@ def _layer_axis(layers: list[Record]) -> Html:
     return tag("div", labels, class_="axis")
 
 
-def layer_ranges(layer_ids: list[int]) -> str:
-    """[0, 1, 2, 7] reads "L0-2, L7", with an en dash."""
-    runs: list[list[int]] = []
-    for layer_id in sorted(layer_ids):
-        if runs and runs[-1][1] == layer_id - 1:
-            runs[-1][1] = layer_id
-        else:
-            runs.append([layer_id, layer_id])
-    names = [f"L{first}" if first == last else f"L{first}\N{EN DASH}{last}" for first, last in runs]
-    return ", ".join(names if len(names) <= _MAX_RANGES else [*names[:3], "…", names[-1]])
-
-
 def _kinds(group: Record, colours: dict[str, str]) -> Html:
-    kernels_per_kind = 2 if len(group["kinds"]) <= 3 else 1
     items = [
         tag(
             "li",
-            tag("b", tag("i", class_="swatch " + colours[kind["kind"]]), f"Kind {kind['kind']}"),
-            f" {duration(kind['median_wall_us'])}",
-            f", {count(kind['kernels'], 'kernel')}: " if kind["kernels"] else ": ",
-            tag("span", layer_ranges(kind["layer_ids"]), class_="hint"),
-            (kernel(name) for name in kind["own_kernels"][:kernels_per_kind]),
+            tag("i", class_=f"swatch {colours[kind['kind']]}"),
+            f"Kind {kind['kind']} ({ranges(kind['layer_ids'])})",
         )
         for kind in group["kinds"][:_MAX_KINDS]
     ]
-    return join([tag("ul", items, class_="kinds"), omitted(len(items), len(group["kinds"]), "kinds")])
+    return join([tag("ul", items, class_="shares"), omitted(len(items), len(group["kinds"]), "kinds")])
 
 
 def _passes_to_show(passes: list[Pass], limit: int) -> list[Pass]:
@@ -179,43 +131,63 @@ def _passes_to_show(passes: list[Pass], limit: int) -> list[Pass]:
     return sorted({one.position: one for one in slowest + even}.values(), key=lambda one: one.position)
 
 
-def _heat_map(group: Record, layers: list[Record], passes: list[Pass], max_passes: int) -> Html:
-    kind_us = {kind["kind"]: kind["median_wall_us"] for kind in group["kinds"]}
+def _usual_times_us(group: Record) -> dict[int, float]:
+    """By layer: its kind's median, or its own where the kind is too small to compare."""
+    own_us = {layer["layer_id"]: layer["median_own_us"] for layer in group["layers"]}
+    usual_us = dict(own_us)
+    for kind in group["kinds"]:
+        if len(kind["layer_ids"]) >= FEWEST_TO_COMPARE:
+            usual_us |= dict.fromkeys(kind["layer_ids"], median(own_us[layer_id] for layer_id in kind["layer_ids"]))
+    return usual_us
+
+
+def _heat_map(group: Record, passes: list[Pass], stalls: list[Record], max_passes: int) -> Html:
+    layers, usual_us = group["layers"][:MAX_LAYERS], _usual_times_us(group)
+    stalled = {(stall["pass_index"], stall["layer_id"]) for stall in stalls}
     shown = _passes_to_show(passes, max_passes)
-    rows = []
-    for one in shown:
-        wall_us = {layer["layer_id"]: layer["wall_us"] for layer in one.layers}
-        rows.append(
-            tag(
-                "div",
-                tag("span", f"pass {one.record['pass_index']}", class_="pass"),
-                tag("div", (_cell(layer, wall_us.get(layer["layer_id"]), kind_us[layer["kind"]]) for layer in layers)),
-                tag("span", duration(one.wall_us), class_="total"),
-                data_pass=one.position,
-            )
+
+    def row(one: Pass) -> Html:
+        index, by_id = one.record["pass_index"], {layer["layer_id"]: layer for layer in one.layers}
+        layer_ids = (layer["layer_id"] for layer in layers)
+        return tag(
+            "div",
+            tag("span", f"pass {index}", class_="pass"),
+            tag("div", (_cell(by_id.get(at), usual_us[at], is_stalled=(index, at) in stalled) for at in layer_ids)),
+            tag("span", duration(one.wall_us), class_="total"),
+            data_pass=one.position,
         )
-    key: list[Child] = [tag("i", class_="h0")]
-    for level, step in enumerate(_HEAT_STEPS, 1):
-        key.append(tag("i", tag("span", f"{step:g}"), class_=f"h{level}"))
+
     return tag(
         "figure",
-        tag("div", rows, class_="heat"),
+        tag("div", map(row, shown), class_="heat"),
         _layer_axis(layers),
-        tag("figcaption", tag("span", "Wall time over the median of the layer's kind"), tag("span", key, class_="key")),
+        _heat_caption(group, has_stalls=bool(stalls)),
         omitted(len(shown), len(passes), "passes: the slowest, and an even sample of the rest"),
         class_="heat-map",
     )
 
 
-def _cell(layer: Record, wall_us: float | None, kind_us: float) -> Html:
-    if wall_us is None:
+def _heat_caption(group: Record, *, has_stalls: bool) -> Html:
+    key: list[Child] = [tag("i", class_="h0")]
+    for level, step in enumerate(_HEAT_STEPS, 1):
+        key.append(tag("i", tag("span", f"{step:g}"), class_=f"h{level}"))
+    text = "Wall time" if group.get("is_wall_time") else "Time at work, without idle time,"
+    text += " over the usual for the layer's kind." if group["kinds"] else " over the layer's median."
+    text += " A dot marks a stall." * has_stalls + " Hatched guides are in doubt." * bool(group.get("doubts"))
+    return tag("figcaption", tag("span", text), tag("span", key, class_="key"))
+
+
+def _cell(layer: Record | None, usual_us: float, *, is_stalled: bool) -> Html:
+    if layer is None:
         return tag("i")
-    ratio = wall_us / kind_us if kind_us else 1
+    layer_id, ratio = layer["layer_id"], layer["busy_us"] / usual_us if usual_us else 1
+    if layer["doubt"]:
+        return tag("i", class_="doubt", data_layer=layer_id, title=clip(f"L{layer_id} is in doubt: {layer['doubt']}"))
     return tag(
         "i",
-        class_=f"h{bisect_right(_HEAT_STEPS, ratio)}",
-        data_layer=layer["layer_id"],
-        title=f"L{layer['layer_id']}: {duration(wall_us)}, {_times(ratio)}",
+        class_=f"h{bisect_right(_HEAT_STEPS, ratio)}" + " stall" * is_stalled,
+        data_layer=layer_id,
+        title=f"L{layer_id}: {duration(layer['busy_us'])}, {ratio:.2f}\N{MULTIPLICATION SIGN}",
     )
 
 
@@ -226,7 +198,7 @@ def _layer_table(layers: list[Record]) -> Html:
         "Slowest": "max_wall_us",
         "Kernels": "median_kernel_us",
         "Idle": "median_idle_us",
-        "Comm.": "median_communication_us",
+        "Communication": "median_communication_us",
     }
     rows = (
         tag(

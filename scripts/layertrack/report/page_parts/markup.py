@@ -7,10 +7,13 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
+from layertrack.report.words import capitalised
+
 _VOID = frozenset({"input", "link", "meta"})
 # Direction overrides reorder the text around a name, and a lone surrogate cannot be written as UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_LONGEST_TEXT = 600
+_UNIT = re.compile(r"(?<=\d) (us|ms|s)\b")
+_LONGEST_TEXT = 900
 _LONGEST_NAME = 200
 
 
@@ -86,12 +89,21 @@ def omitted(shown: int, total: int, what: str) -> Html | None:
     return tag("p", f"Showing {shown:,} of {total:,} {what}. The JSON report holds them all.", class_="hint omitted")
 
 
-def kernel_name(name: str) -> str:
-    return printable(clip(name.removeprefix("void ")))
+def kernel(short_name: str, whole_name: str | None = None) -> Html:
+    """A click on the short name opens the whole one, which is never clipped."""
+    short = tag("code", clip(short_name), class_="kernel")
+    if whole_name is None:
+        return short
+    return tag("details", tag("summary", short), tag("code", Html(_escape(whole_name))), class_="name")
 
 
-def kernel(name: str) -> Html:
-    return tag("code", kernel_name(name), title=kernel_name(name), class_="kernel")
+def typeset(text: str) -> str:
+    """The report's words are in ASCII for the terminal's sake. Here a unit is µs, and stays beside its number."""
+    return _UNIT.sub(lambda unit: "\N{NO-BREAK SPACE}" + unit[1].replace("u", "µ"), text)
+
+
+def sentence(text: str) -> str:
+    return capitalised(typeset(text))
 
 
 def duration(time_us: float) -> str:
@@ -110,7 +122,3 @@ def percent(part: float, whole: float) -> str:
     """A CSS length, kept within its box."""
     share = min(max(part / whole, 0), 1) if whole > 0 else 0
     return f"{round(share * 100, 3):g}%"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")

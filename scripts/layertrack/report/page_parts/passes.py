@@ -27,10 +27,6 @@ def stack_key(record: Record) -> tuple[Any, ...]:
     return record["pid"], record["stack"], record["direction"]
 
 
-def _group_key(record: Record) -> tuple[Any, ...]:
-    return *stack_key(record), record["phase"], record["method"]
-
-
 def _pass_key(record: Record) -> tuple[Any, ...]:
     return *stack_key(record), record["pass_index"]
 
@@ -39,9 +35,8 @@ def passes_of(report: Record) -> list[Pass]:
     layers: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
     for layer in report["layers"]:
         layers[_pass_key(layer)].append(layer)
-    groups = {_group_key(group): place for place, group in enumerate(report["layer_groups"])}
     return [
-        Pass(position, groups.get(_group_key(record)), record, layers[_pass_key(record)])
+        Pass(position, record["group"], record, layers[_pass_key(record)])
         for position, record in enumerate(sorted(report["labelled_passes"], key=lambda one: int(one["start_ns"])))
     ]
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from layertrack.analysis.names import distinct_briefs
+from layertrack.evidence.model import short_name
 from layertrack.report.page_parts.markup import (
     Html,
     clip,
-    count,
     duration,
     hint,
     join,
     kernel,
-    kernel_name,
     percent,
-    section_heading,
     tag,
 )
-from layertrack.report.page_parts.passes import Pass, Record, stack_title
+from layertrack.report.page_parts.passes import Pass, Record
+from layertrack.report.words import counted
 
 _MAX_GUIDES = 512
 _MAX_LANES = 16
@@ -31,6 +31,7 @@ Slice = tuple[float, float, int]  # start_us, dur_us, index into the names
 
 
 def render_timeline(report: Record, passes: list[Pass]) -> Html | None:
+    """`passes` are those of the first group, from which the sample is taken."""
     sample = report["sample_pass"]
     if not sample:
         return None
@@ -44,7 +45,7 @@ def render_timeline(report: Record, passes: list[Pass]) -> Html | None:
     names = [sample["names"][name] for name in ranked]
     ranks = {name: rank for rank, name in enumerate(ranked)}
     guides = sample["guides"][:_MAX_GUIDES]
-    shown = _sampled_pass(sample, passes)
+    shown = next((one for one in passes if one.record["pass_index"] == sample["pass_index"]), None)
 
     labels = [tag("span"), tag("b", "Layer guide"), (tag("span", name, title=clip(name)) for name, _ in lanes)]
     rows = [
@@ -52,14 +53,14 @@ def render_timeline(report: Record, passes: list[Pass]) -> Html | None:
         tag("div", (_guide(*guide, span_us=span_us) for guide in guides), class_="guides"),
         (_lane(slices, span_us, ranks, names) for _, slices in lanes),
     ]
+    kernels = _kernels(names[:_COLOURED], report["kernel_names"])
     legend = (
-        tag("li", tag("i", class_=f"swatch k{rank}"), tag("span", duration(total_us[name])), kernel(names[rank]))
+        tag("li", tag("i", class_=f"swatch k{rank}"), tag("span", duration(total_us[name])), kernels[rank])
         for rank, name in enumerate(ranked[:_COLOURED])
     )
-    title = stack_title(shown.record, report) if shown else sample["stack"]
     return tag(
-        "section",
-        section_heading(f"Pass {sample['pass_index']}", title, duration(span_us)),
+        "details",
+        tag("summary", f"Pass {sample['pass_index']} as a timeline ({duration(span_us)})"),
         _zoom_buttons(),
         tag(
             "div",
@@ -75,10 +76,13 @@ def render_timeline(report: Record, passes: list[Pass]) -> Html | None:
     )
 
 
-def _sampled_pass(sample: Record, passes: list[Pass]) -> Pass | None:
-    same = [one for one in passes if all(one.record[key] == sample[key] for key in ("pid", "stack", "pass_index"))]
-    # A forward and a backward pass can share their index.
-    return min(same, key=lambda one: abs(one.wall_us - sample["duration_us"]), default=None)
+def _kernels(names: list[str], whole_names: list[str]) -> list[Html]:
+    """The sample's names are cut, so one may stand for several whole ones."""
+    wholes = defaultdict(list)
+    for whole in whole_names:
+        wholes[short_name(whole)].append(whole)
+    briefs = distinct_briefs(wholes[name][0] for name in names if wholes[name])
+    return [kernel(briefs[own[0]], "\n\n".join(own)) if (own := wholes[name]) else kernel(name) for name in names]
 
 
 def _lanes_to_draw(sample: Record) -> list[tuple[str, list[Slice]]]:
@@ -97,7 +101,7 @@ def _not_drawn(sample: Record, guides: int, lanes: list[tuple[str, list[Slice]]]
         "row": len(sample["lanes"]) - len(lanes),
         "GPU event": slices - sum(len(drawn) for _, drawn in lanes),
     }
-    parts = [count(number, noun) for noun, number in missing.items() if number]
+    parts = [counted(number, noun) for noun, number in missing.items() if number]
     if not parts:
         return None
     return tag("p", f"Not drawn: {', '.join(parts)}. A gap here need not be idle time.", class_="hint omitted")
@@ -151,7 +155,7 @@ def _lane(slices: list[Slice], span_us: float, ranks: dict[int, int], names: lis
     paths = (
         tag(
             "path",
-            tag("title", kernel_name(names[rank]) if rank < len(names) else "other kernels"),
+            tag("title", clip(names[rank]) if rank < len(names) else "other kernels"),
             d="".join(parts),
             class_=f"k{rank}" if rank < _COLOURED else None,
         )
