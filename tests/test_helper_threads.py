@@ -1,12 +1,14 @@
 """Reading ahead and packing side by side keep the order, pass on errors and leave no thread behind."""
 
+import gzip
 import random
 import threading
 import zlib
 
 import pytest
 
-from layertrack.trace.packing import gzipping
+from layertrack.trace import packing
+from layertrack.trace.packing import gzipping, packing_early
 from layertrack.trace.threads import read_ahead
 
 
@@ -45,6 +47,29 @@ def test_blocks_become_one_gzip_member(count):
     member = zlib.decompressobj(wbits=31)
     assert member.decompress(b"".join(written)) == b"".join(blocks)
     assert (member.eof, member.unused_data) == (True, b"")
+
+
+def test_blocks_that_were_packed_early_are_used_up_to_the_first_wrong_guess(monkeypatch):
+    done, early = threading.Event(), {}
+
+    def guesses():
+        yield from (b"first", b"second", b"third", b"fourth")
+        done.set()
+
+    with packing_early(guesses(), early):
+        assert done.wait(60)
+    packed_late, written, deflate = [], [], packing._deflate
+    monkeypatch.setattr(packing, "_deflate", lambda block: packed_late.append(block) or deflate(block))
+    with gzipping(written.append, early) as write:
+        for block in (b"first", b"second", b"THIRD", b"fourth"):
+            write(block)
+    assert gzip.decompress(b"".join(written)) == b"firstsecondTHIRDfourth"
+    assert sorted(packed_late) == [b"THIRD", b"fourth"]
+
+
+def test_a_refusal_stops_the_early_packing():
+    with pytest.raises(LookupError), packing_early(iter(lambda: b"more", None), {}):
+        raise LookupError
 
 
 def test_a_disk_that_fills_while_blocks_are_being_packed():

@@ -6,6 +6,7 @@ import atexit
 import gc
 import re
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,9 +20,10 @@ from layertrack.trace.digest import stored_sha256
 from layertrack.trace.edits import Edits
 from layertrack.trace.index import Gpu, TraceIndex
 from layertrack.trace.indexer import read_index
+from layertrack.trace.packing import packing_early
 from layertrack.trace.publish import publishing
 from layertrack.trace.record import Record, undo
-from layertrack.trace.rewrite import base_of, write_view
+from layertrack.trace.rewrite import base_of, unedited_start, write_view
 from layertrack.trace.sniff import WANTED
 
 LARGE_FOR_A_BROWSER_BYTES = 500 * 10**6  # Perfetto needs about three times the JSON's size in memory
@@ -107,6 +109,16 @@ def chosen_gpus(index: TraceIndex, pid: str | None, device: str | None) -> list[
     return gpus
 
 
+def head_start(index: TraceIndex, output: Path | None) -> AbstractContextManager[None]:
+    """Within this, another core begins to pack the view."""
+    blocks = unedited_start(index) if output and _is_gzip_name(output) else ()
+    return packing_early(blocks, index.spool.packed_early)
+
+
+def _is_gzip_name(output: Path) -> bool:
+    return output.name.lower().endswith(".gz")
+
+
 def deliver(
     index: TraceIndex, edits: Edits, report: Report, targets: Targets, tables: Tables, keep: Keep | None = None
 ) -> Delivery:
@@ -117,7 +129,8 @@ def deliver(
         if keep:
             base = crop(index, base, edits, keep, partial(progress.show, "Cropping"))
         with publishing() as files:
-            with files.writer(targets.output, gzipped=targets.output.name.lower().endswith(".gz")) as write:
+            gzipped = _is_gzip_name(targets.output)
+            with files.writer(targets.output, gzipped=gzipped, early=index.spool.packed_early) as write:
                 record = write_view(index, base, edits, write)
             _self_check(files.drafts[targets.output], record, progress)
             notes = _size_notes(record.offset)

@@ -12,6 +12,7 @@ from layertrack.cli.job import (
     Outcome,
     deliver,
     deliver_tables,
+    head_start,
     open_trace,
     require_file,
     require_worker_trace,
@@ -56,14 +57,15 @@ def label_with_ranks(
     reference = open_trace(options.reference_trace, Progress()) if options.reference_trace else None
     request = request_for(index, options, depths, reference)
     request.beside_later_stage, request.in_folder = beside_later_stage, in_folder
-    decision = decide(index, request)
-    if decision.refusal:
-        raise _refusal(index, request, decision, speak=options.check and not (in_folder or options.json))
+    with head_start(index, paths.get("output")):
+        decision = decide(index, request)
+        if decision.refusal:
+            raise _refusal(index, request, decision, speak=options.check and not (in_folder or options.json))
 
-    held = contents(index, request.gpus, decision) if options.check else None
-    result = _result(index, request, decision, options)
-    ranks, rank_keys, rank_lines = _compared_ranks(index, decision, options, in_folder=in_folder)
-    report = build_report(result) | _findings(decision, held) | rank_keys
+        held = contents(index, request.gpus, decision) if options.check else None
+        result = _result(index, request, decision, options)
+        ranks, rank_keys, rank_lines = _compared_ranks(index, decision, options, in_folder=in_folder)
+        report = build_report(result) | _findings(decision, held) | rank_keys
     report["sentences"] |= {"ranks": rank_lines}
     delivery = _deliver(result, request, report, options)
     lines = [*(contents_lines(held) if held else ()), *summary_lines(result, breakdown=options.breakdown), *rank_lines]

@@ -6,13 +6,16 @@ import os
 import struct
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from itertools import takewhile
+from threading import Event
 
 from layertrack.trace.threads import helpers
 
 Write = Callable[[bytes], object]
+PackedEarly = dict[tuple[int, int, int], bytes]  # by a block's end, its size, and the checksum up to its end
 GZIP_LEVEL = 2  # on traces as fast as level 1 and smaller; level 3 takes a tenth longer to save a fiftieth
 _MOST_HELPERS = 4  # more would only wait for the main thread
 _HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # deflate; no name, no time
@@ -20,7 +23,7 @@ _LAST_BLOCK = b"\x03\x00"  # empty
 
 
 @contextmanager
-def gzipping(write: Write) -> Iterator[Write]:
+def gzipping(write: Write, early: PackedEarly | None = None) -> Iterator[Write]:
     """Each call is compressed alone, so pass large blocks."""
     helper_count = min(os.cpu_count() or 1, _MOST_HELPERS)
     packing: deque[Future[bytes]] = deque()
@@ -28,8 +31,11 @@ def gzipping(write: Write) -> Iterator[Write]:
 
     def add(block: bytes) -> None:
         nonlocal checksum, size
-        packing.append(pool.submit(_deflate, block))
         checksum, size = zlib.crc32(block, checksum), size + len(block)
+        if early and (packed := early.get((size, len(block), checksum))):
+            packing.append(pool.submit(bytes, packed))
+        else:
+            packing.append(pool.submit(_deflate, block))
         if len(packing) > 2 * helper_count:
             write(packing.popleft().result())
 
@@ -39,6 +45,25 @@ def gzipping(write: Write) -> Iterator[Write]:
     for packed in packing:
         write(packed.result())
     write(_LAST_BLOCK + struct.pack("<II", checksum, size % 2**32))
+
+
+@contextmanager
+def packing_early(blocks: Iterable[bytes], early: PackedEarly) -> Iterator[None]:
+    """Meanwhile, a helper packs the blocks that the file will probably start with. A wrong guess is never used."""
+    stop = Event()
+
+    def pack() -> None:
+        checksum = size = 0
+        for block in takewhile(lambda _: not stop.is_set(), blocks):
+            checksum, size = zlib.crc32(block, checksum), size + len(block)
+            early[size, len(block), checksum] = _deflate(block)
+
+    with helpers(1) as pool:
+        try:
+            pool.submit(pack)
+            yield
+        finally:
+            stop.set()
 
 
 def _deflate(block: bytes) -> bytes:

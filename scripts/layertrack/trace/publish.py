@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from layertrack.errors import LayerTrackError
-from layertrack.trace.packing import Write, gzipping
+from layertrack.trace.packing import PackedEarly, Write, gzipping
 
 
 def require_free(paths: Iterable[Path]) -> None:
@@ -34,10 +34,10 @@ class Publication:
         self.drafts: dict[Path, Path] = {}
 
     @contextmanager
-    def writer(self, target: Path, *, gzipped: bool = False) -> Iterator[Write]:
+    def writer(self, target: Path, *, gzipped: bool = False, early: PackedEarly | None = None) -> Iterator[Write]:
         draft = self.drafts[target] = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.part")
         try:
-            with draft.open("xb") as file, gzipping(file.write) if gzipped else nullcontext(file.write) as write:
+            with draft.open("xb") as file, gzipping(file.write, early) if gzipped else nullcontext(file.write) as write:
                 yield write
         except OSError as error:
             raise LayerTrackError(

@@ -47,6 +47,13 @@ def _read_again(index: TraceIndex, on_progress: ShareDone | None) -> Iterator[by
         raise SourceChanged
 
 
+def unedited_start(index: TraceIndex) -> Iterator[bytes]:
+    """The chunks before the first kernel, if they are at hand. Kineto writes host events first, and none moves."""
+    if index.spool.is_whole and index.gpus:
+        first_kernel = min((gpu.work[0].offset for gpu in index.gpus if gpu.work), default=0)
+        yield from first_bytes(mended_chunks(index), first_kernel)
+
+
 @dataclass
 class Base:
     """The document that a view is built on, and the two places where it grows."""

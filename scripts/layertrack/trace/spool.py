@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import IO
 
+from layertrack.trace.packing import PackedEarly
 from layertrack.trace.source import CHUNK_BYTES, ShareDone
 
 LARGEST_BYTES = 256 << 20  # the temporary folder may be small, or in memory
@@ -17,6 +18,7 @@ class Spool:
         self._file: IO[bytes] | None = None
         self._size = 0
         self.is_whole = False
+        self.packed_early: PackedEarly = {}
 
     def filled_from(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         """If the copy is too large or cannot be written, it is given up and the source is read again instead."""
