@@ -15,11 +15,12 @@ from typing import Any
 from layertrack.errors import LayerTrackError
 
 INTERRUPTED = 130
-# Escape sequences and direction overrides would let a name from a trace redraw the terminal.
-_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Line breaks, escape sequences and direction overrides would let a name from a trace forge a line or redraw the screen.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def harmless(text: str) -> str:
+    """Every line for the terminal goes through this."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
