@@ -63,6 +63,9 @@ class Group(NamedTuple):
         """The layers of one pass, each at its median."""
         return round(sum(median(row.time_ns for row in rows) for rows in self.layers.values()))
 
+    def kinds_by_time(self) -> list[Kind]:
+        return sorted(self.kinds, key=lambda kind: -len(kind.layers) * kind.typical.wall_ns)
+
     def telling_kernels(self, kind: Kind) -> list[str]:
         """Those that other kinds lack, the rarest and longest first."""
         others = [other.typical.make_up.kernel_counts for other in self.kinds if other is not kind]

@@ -164,11 +164,11 @@ def _start_of_mlp(signs: list[Sign], projection: int, heavy: list[int]) -> int:
 
 
 def _holds_mlp(signs: list[Sign], mixing: list[int]) -> bool:
-    """Attention may have a gate, but no activation that stands alone between two GEMMs."""
+    """Attention may have a gate, but no activation that stands alone before a GEMM."""
     heavy = [at for at, sign in enumerate(signs) if sign in HEAVY]
     return Sign.EXPERT_GEMM in signs or any(
         Sign.ACTIVATION in signs[before:after] and not any(before < at < after for at in mixing)
-        for before, after in pairwise(heavy)
+        for before, after in pairwise([0, *heavy])
     )
 
 

@@ -22,7 +22,7 @@ from layertrack.cli.flags import made_folder
 from layertrack.cli.folder_files import candidates, counterpart, is_own_output, may_be_a_trace, subfolders_with_traces
 from layertrack.cli.job import Outcome, default_name
 from layertrack.cli.label import label_with_ranks
-from layertrack.cli.tables import TABLE_FLAGS
+from layertrack.cli.outputs import TABLE_FLAGS
 from layertrack.errors import LayerTrackError, NotAWorkerTrace
 from layertrack.evidence.config.stacks import stated_depths
 from layertrack.evidence.pipeline import stage_in_name

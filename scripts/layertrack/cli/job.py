@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
 import atexit
 import gc
 import re
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -63,6 +64,19 @@ def require_file(path: Path) -> None:
         raise LayerTrackError(f"{path} does not exist. Check the path.")
     if not path.is_file():
         raise LayerTrackError(f"{path} is not a regular file, and a trace is read twice. Save it to a file first.")
+
+
+@contextmanager
+def about(flag: str, options: argparse.Namespace) -> Iterator[None]:
+    """With --compare there are two traces, and an error must say which it is about."""
+    try:
+        yield
+    except LayerTrackError as error:
+        if not options.compare:
+            raise
+        path, (first, *rest) = getattr(options, flag.removeprefix("--")), error.lines
+        line = f"{path} ({flag}): {first.removeprefix(f'{path.name}: ')}"
+        raise type(error)([line, *rest], error.details | {"about": flag}) from None
 
 
 def open_trace(path: Path, progress: Progress, *, salvage: bool = False, will_rewrite: bool = False) -> TraceIndex:

@@ -3,40 +3,43 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from layertrack.analysis.figures import Figures, analyse
+from layertrack.analysis.figures import analyse
 from layertrack.cli.console import Progress, say_lines
 from layertrack.cli.job import (
-    Delivery,
     Outcome,
-    deliver,
-    deliver_tables,
+    about,
     head_start,
     open_trace,
     require_file,
     require_worker_trace,
-    targets_for,
 )
+from layertrack.cli.outputs import output_paths, write_outputs
 from layertrack.cli.request import depths_of, request_for
-from layertrack.cli.tables import table_paths, tables_for
 from layertrack.errors import LayerTrackError, NotAWorkerTrace, Refusal
 from layertrack.evidence.request import Decision, Request
 from layertrack.evidence.select import decide
-from layertrack.report.anchor_keys import anchor_keys
 from layertrack.report.contents import contents, contents_lines
 from layertrack.report.document import Report, build_report
 from layertrack.report.result import Result, result_of
 from layertrack.report.summary import summary_json, summary_lines
 from layertrack.trace.index import TraceIndex
 from layertrack.trace.publish import require_free
-from layertrack.view.guides import GuideRow, PartRow, guide_rows, part_row
-from layertrack.view.keep import events_to_keep
+from layertrack.view.guides import guide_rows
 from layertrack.view.lanes import assign_lanes
-from layertrack.view.rows import view_of
 
 if TYPE_CHECKING:
     from layertrack.analysis.arrivals import Rank
+    from layertrack.analysis.comparison import Comparison
+
+
+class _Examined(NamedTuple):
+    result: Result
+    comparison: Comparison | None
+    ranks: list[Rank]
+    report: Report
+    lines: list[str]
 
 
 def label_trace(options: argparse.Namespace) -> Outcome:
@@ -47,40 +50,54 @@ def label_with_ranks(
     options: argparse.Namespace, *, in_folder: bool = False, beside_later_stage: bool = False
 ) -> tuple[Outcome, list[Rank]]:
     """A folder's run compares the ranks of all its traces."""
-    require_file(options.trace)
-    depths, paths = depths_of(options), table_paths(options)
-    if not options.tables_only:
-        paths = targets_for(options.trace, options.output, "layers")._asdict() | paths
+    for given in filter(None, (options.trace, options.compare)):
+        require_file(given)
+    depths, paths = depths_of(options), output_paths(options)
     if not options.check or options.output:
         require_free(paths.values())
-    index = _open_unlabelled(options)
     reference = open_trace(options.reference_trace, Progress()) if options.reference_trace else None
-    request = request_for(index, options, depths, reference)
+    with about("--trace", options):
+        index = _open(options)
+        if "guide" in index.categories:
+            from layertrack.cli.earlier_view import request_for_view
+
+            options = argparse.Namespace(**{**vars(options), "tables_only": True})
+            paths = output_paths(options)
+            index, request = request_for_view(index, options, reference)
+        else:
+            request = request_for(index, options, depths, reference)
     request.beside_later_stage, request.in_folder = beside_later_stage, in_folder
     with head_start(index, paths.get("output")):
+        found = _examine(index, request, options)
+    delivery = write_outputs(found.result, found.comparison, request, found.report, options)
+    written = {} if options.check else {key: str(path) for key, path in paths.items()}
+    summary = summary_json(delivery.report, breakdown=options.breakdown) | written
+    return Outcome(found.lines + delivery.lines, summary), found.ranks
+
+
+def _examine(index: TraceIndex, request: Request, options: argparse.Namespace) -> _Examined:
+    with about("--trace", options):
         decision = decide(index, request)
         if decision.refusal:
-            raise _refusal(index, request, decision, speak=options.check and not (in_folder or options.json))
-
-        held = contents(index, request.gpus, decision) if options.check else None
-        result = _result(index, request, decision, options)
-        ranks, rank_keys, rank_lines = _compared_ranks(index, decision, options, in_folder=in_folder)
-        report = build_report(result) | _findings(decision, held) | rank_keys
+            raise _refusal(index, request, decision, speak=options.check and not (request.in_folder or options.json))
+    held = contents(index, request.gpus, decision) if options.check else None
+    result = _result(index, request, decision, options)
+    comparison, comparison_keys, comparison_lines = _compared_with_base(result, request, options)
+    ranks, rank_keys, rank_lines = _compared_ranks(index, decision, options, in_folder=request.in_folder)
+    report = build_report(result) | _findings(decision, held) | rank_keys | comparison_keys
     report["sentences"] |= {"ranks": rank_lines}
-    delivery = _deliver(result, request, report, options)
-    lines = [*(contents_lines(held) if held else ()), *summary_lines(result, breakdown=options.breakdown), *rank_lines]
-    summary = summary_json(delivery.report, breakdown=options.breakdown)
-    written = {} if options.check else {key: str(path) for key, path in paths.items()}
-    return Outcome(lines + delivery.lines, summary | written), ranks
+    own_lines = summary_lines(result, breakdown=options.breakdown, times=options.breakdown or not comparison)
+    lines = [*comparison_lines, *(contents_lines(held) if held else ()), *own_lines, *rank_lines]
+    return _Examined(result, comparison, ranks, report, lines)
 
 
-def _open_unlabelled(options: argparse.Namespace) -> TraceIndex:
+def _open(options: argparse.Namespace) -> TraceIndex:
     will_rewrite = not (options.check or options.tables_only)
     index = open_trace(options.trace, Progress(), salvage=options.salvage, will_rewrite=will_rewrite)
-    if "guide" in index.categories:
+    if "guide" in index.categories and not (options.tables_only or (options.compare and not options.output)):
         raise NotAWorkerTrace(
             f"{index.path.name} already has layer guides. Pass the original trace; "
-            "compact_gpu_tracks.py --restore gives it back."
+            "compact_gpu_tracks.py --restore gives it back. For its figures alone, add --tables-only."
         )
     require_worker_trace(index, host_scopes_will_do=True)
     return index
@@ -109,28 +126,14 @@ def _result(index: TraceIndex, request: Request, decision: Decision, options: ar
     return result_of(status, index, request.gpus, lanes, figures, decision.left_out, notes)
 
 
-def _deliver(result: Result, request: Request, report: Report, options: argparse.Namespace) -> Delivery:
-    index, rows, tables = result.trace, list(result.figures.rows), tables_for(table_paths(options), result)
-    if options.check or options.tables_only:
-        report = report | anchor_keys(index, request, rows[0], None)
-        return Delivery(report, ["Nothing was written (--check)."]) if options.check else deliver_tables(report, tables)
-    view = view_of(
-        index, rows, result.lanes, _part_rows(result.figures) if options.parts else {}, stripe=options.stripe
-    )
-    report, keep, kept = report | anchor_keys(index, request, rows[0], view), None, options.keep_passes
-    if kept or options.drop_python:
-        passes = [found for row in rows for found in row.passes] if kept else None
-        keep = events_to_keep(index, passes, drop_python=options.drop_python)
-        report = report | {"kept_passes": kept and [kept[0], kept[-1]], "dropped_python": options.drop_python}
-    return deliver(index, view.edits, report, targets_for(options.trace, options.output, "layers"), tables, keep)
+def _compared_with_base(
+    result: Result, request: Request, options: argparse.Namespace
+) -> tuple[Comparison | None, Report, list[str]]:
+    if not options.compare:
+        return None, {}, []
+    from layertrack.cli.compare import compare_with_base
 
-
-def _part_rows(figures: Figures) -> dict[GuideRow, PartRow]:
-    rows = {
-        row: part_row(row, figures.splitter.slices(guide for guides in passes.values() for guide in guides))
-        for row, passes in figures.rows.items()
-    }
-    return {row: parts for row, parts in rows.items() if parts.slices}
+    return compare_with_base(result, options, request.reference)
 
 
 def _compared_ranks(

@@ -58,7 +58,7 @@ def footnote(typical: Typical, most: int = MOST_ROWS) -> str:
 
 def _longest(typical: Typical) -> str:
     ranked = sorted(enumerate(typical.positions, 1), key=lambda pair: -pair[1].own_ns)[:3]
-    shares = (f"#{number} ({percent(position.own_ns / (typical.wall_ns or 1))})" for number, position in ranked)
+    shares = (f"row {number} ({percent(position.own_ns / (typical.wall_ns or 1))})" for number, position in ranked)
     return f"Longest: {', '.join(shares)}."
 
 

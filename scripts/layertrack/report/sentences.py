@@ -89,6 +89,10 @@ def largest_work(outside: list[Work], most: int) -> str:
     )
 
 
+def kernels_in(outside: list[Work]) -> list[str]:
+    return [work_name(work) for work in outside[:8] if work.direction is None]
+
+
 def _is_repeated(work: Work) -> bool:
     return work.launches > 1 and work.direction is None
 
@@ -126,20 +130,29 @@ def verdict(group: Group) -> str:
         return "Layers were not compared: the intervals differ in their kernels, and each may span two layers."
     if not group.kinds:
         return "Layers were not compared: every guide is in doubt."
-    times_ns = {layer_id: own_time_ns(group.layers[layer_id]) for layer_id in group.kind_of}
-    slowest = max(times_ns, key=times_ns.__getitem__)
-    named = f"The slowest is L{slowest}, with {lasting(times_ns[slowest])} of {_clock(group)}."
     if group.widest_share is None:
-        return f"Layers were not compared: no kind has three of them. {named}"
+        return f"Layers were not compared: no kind has three of them. {_slowest(group)}"
     whole = all(kind.is_comparable for kind in group.kinds)
     layers = "All layers" if whole else "In kinds of three or more, all layers"
     within = f"{layers} are within {max(ceil(100 * group.widest_share), 1)}% of their kind's {_clock(group)}"
     if group.widest_share <= _FEW_PERCENT:
         return f"{within}, so no one layer is the problem."
     if not group.outliers:
-        return f"{within}, and none is slow enough to stand out. {named}"
+        return f"{within}, and none is slow enough to stand out. {_slowest(group)}"
     count = len(group.outliers)
-    return f"{counted(count, 'layer')} {'stands out from its' if count == 1 else 'stand out from their'} kind. {named}"
+    return f"{counted(count, 'layer')} {'stands out from its' if count == 1 else 'stand out from their'} kind."
+
+
+def _slowest(group: Group) -> str:
+    times_ns = {layer_id: own_time_ns(group.layers[layer_id]) for layer_id in group.kind_of}
+    slowest = max(times_ns, key=times_ns.__getitem__)
+    kind = f" (kind {group.letter_of(slowest)})" * (len(group.kinds) > 1)
+    text = f"The slowest is L{slowest}{kind}, with {lasting(times_ns[slowest])} of {_clock(group)}"
+    row = next(row for row in group.layers[slowest] if row.busy_ns == times_ns[slowest])
+    if not (kernels_ns := row.own_by_name_ns()):
+        return f"{text}."
+    longest = max(kernels_ns, key=kernels_ns.__getitem__)
+    return f"{text}; {distinct_briefs(kernels_ns)[longest]} takes {lasting(kernels_ns[longest])} of it."
 
 
 def _clock(group: Group) -> str:

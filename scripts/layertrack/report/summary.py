@@ -119,7 +119,7 @@ def _group_lines(group: Group, figures: Figures, tables: int) -> Iterator[str]:
     yield f"{capitalised(sentences.group_title(group, figures))}: {sentences.budget_sentence(group)}"
     if group.step and (largest := sentences.largest_work(group.step.outside, 5 if tables else 3)):
         yield f"  Largest outside the layers: {largest}."
-    kinds = sorted(group.kinds, key=lambda kind: -len(kind.layers) * kind.typical.wall_ns)
+    kinds = group.kinds_by_time()
     for at, kind in enumerate(kinds[:_MOST_KINDS]):
         times = sentences.layer_sentence(kind.typical) if kind.typical.positions else lasting(kind.median_wall_ns)
         inferred = " (parts inferred)" if kind.typical.parts_source == INFERRED and at >= tables else ""

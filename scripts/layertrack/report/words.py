@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import pairwise
+
+NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
 def duration(time_us: float) -> str:
     if abs(time_us) >= 10**6:
         return f"{time_us / 10**6:,.2f} s"
-    return f"{time_us / 1000:,.2f} ms" if abs(time_us) >= 1000 else f"{time_us:.1f} us"
+    return f"{time_us / 1000:,.2f} ms" if abs(time_us) >= 1000 else f"{round(time_us, 1) + 0:.1f} us"
 
 
 def lasting(time_ns: float) -> str:
@@ -41,6 +44,15 @@ def more(count: int, what: str) -> list[str]:
 
 def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() or character == NO_BREAK else " " for character in text)
+
+
+def typeset(text: str) -> str:
+    """With the signs that a terminal may lack."""
+    return re.sub(r"(?<=\d) us\b", " µs", text).replace(" -> ", " → ")
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:

@@ -44,11 +44,12 @@ def _bound_flows(events: list[GpuEvent], flows: Mapping[RowId, Flows]) -> list[B
 
 
 def _device_name(index: TraceIndex, device: RowId) -> str:
+    """ROCm lists the visible GPUs from 0 but numbers events by the machine's, so a name that all share will do."""
     listed = index.layout.metadata.get("deviceProperties")
-    for properties in listed if isinstance(listed, list) else []:
-        if isinstance(properties, dict) and properties.get("id") == device:
-            return str(properties.get("name", ""))
-    return ""
+    entries = [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
+    own = [entry for entry in entries if entry.get("id") == device]
+    names = {str(entry.get("name", "")) for entry in own[:1] or entries}
+    return names.pop() if len(names) == 1 else ""
 
 
 def _split_off_implausible(work: list[GpuEvent]) -> tuple[list[GpuEvent], list[GpuEvent]]:
