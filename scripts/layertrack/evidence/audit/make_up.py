@@ -17,6 +17,7 @@ from layertrack.evidence.model import Layer, Pass
 _RARE_SHARE = 0.25  # of a pass's layers; a make-up that more have is a kind
 _ODD_SHARE, _FEWEST_ODD = 1 / 3, 6  # with more odd make-ups than both, kernels depend on the data, as in expert loops
 _ALIKE_SHARE = 2 / 3  # of two passes' layers
+_MOST_ODD = 100  # layers of one pass; each is compared with each
 _MOST_COMPARED = 8  # usual make-ups, and other passes
 _name_of = attrgetter("name")
 Signature = tuple[int, ...]  # the make-up of each layer of a pass
@@ -80,7 +81,8 @@ class MakeUps:
                 for at, number in enumerate(signature)
                 if places[at, number] == 1 and counts[number] <= max(_RARE_SHARE * len(signature), 1)
             ]
-            if len({signature[at] for at in rare}) <= max(_ODD_SHARE * len(signature), _FEWEST_ODD):
+            is_regular = len({signature[at] for at in rare}) <= max(_ODD_SHARE * len(signature), _FEWEST_ODD)
+            if is_regular and len(rare) <= _MOST_ODD:
                 twins = [other for other in commonest if other is not signature and _are_alike(signature, other)]
                 yield [each for at in rare if (each := self._compared(Sample(found, at), signature, twins))]
 
