@@ -125,7 +125,7 @@ def _several_chunks(chunks: list[Stack]) -> _Objection:
     names = ", ".join(key.name for key in chunks)
     example = ",".join(chr(ord("A") + at % 26) for at in range(len(chunks)))
     return _Objection(
-        f"its GPU runs {len(chunks)} chunks of a model, and --first-layer needs a number for each",
+        f"its GPU runs {len(chunks)} chunks of a model, so --first-layer needs a number for each, as in {example}",
         f"Pass --first-layer {example}, in the order in which the chunks first run in this trace ({names}). "
         "Take the numbers from the deployment's pipeline split.",
     )
