@@ -246,3 +246,13 @@ def test_a_ranks_counterpart_in_another_runs_folder(tmp_path):
     assert counterpart(Path("2-TP-0-EXTEND.trace.json.gz"), tmp_path).name == "1-TP-0-EXTEND.json"
     with pytest.raises(LayerTrackError, match="no trace of this name or rank"):
         counterpart(Path("2-TP-2-DECODE.json"), tmp_path)
+
+
+def test_two_runs_folders_are_compared_rank_by_rank(tmp_path):
+    for run, ranks in (("1", SECOND), ("2", FIRST)):
+        (tmp_path / run).mkdir()
+        write(tmp_path / run, {f"{run}-TP-{n}.json": own for n, own in enumerate(ranks)})
+    flags = "--compare", tmp_path / "1", "--markdown", tmp_path / "d.md", "--svg", tmp_path / "d.svg"
+    traces = label(tmp_path / "2", *flags, "--tables-only", "--json").succeeded().summary["traces"]
+    assert [trace["compared"]["base_file"] for trace in traces] == ["1-TP-0.json", "1-TP-1.json"]
+    assert len(list(tmp_path.glob("d.2-TP-[01].*"))) == 4

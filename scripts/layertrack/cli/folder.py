@@ -35,8 +35,8 @@ _MOST_PROCESSES = 8  # each holds one trace's index
 
 def label_folder(options: argparse.Namespace) -> Outcome:
     stated_depths(options.num_layers, options.config)  # a bad config is one error, not one for each rank
-    inputs = {path.resolve() for path in (options.reference_trace, _base(options)) if path}
-    if (base := _base(options)) and not base.exists():
+    inputs = {path.resolve() for path in (options.reference_trace, options.compare) if path}
+    if (base := options.compare) and not base.exists():
         raise LayerTrackError(f"{base} (--compare) does not exist. Check the path.")
     traces = [path for path in candidates(options.trace) if path.resolve() not in inputs]
     stages = [stage_in_name(path.name) for path in traces]
@@ -57,11 +57,6 @@ def label_folder(options: argparse.Namespace) -> Outcome:
     outcome.lines += [subfolder_line(subfolders)] if subfolders else []
     outcome.summary["subfolders"] = [str(path) for path in subfolders]
     return outcome
-
-
-def _base(options: argparse.Namespace) -> Path | None:
-    base: Path | None = getattr(options, "compare", None)
-    return base
 
 
 def _require_a_worker_trace(folder: Path, results: list[TraceResult], subfolders: list[Path]) -> None:
@@ -134,7 +129,7 @@ def _labelled(options: argparse.Namespace, beside_later_stage: bool) -> TraceRes
     name = options.trace.name
     if is_own_output(options.trace):
         return TraceResult(name, "skipped", message=(f"{name} is an output of this tool.",), is_own_output=True)
-    if (base := _base(options)) and base.is_dir() and may_be_a_trace(options.trace):
+    if (base := options.compare) and base.is_dir() and may_be_a_trace(options.trace):
         options.compare = counterpart(options.trace, base)
     outcome, ranks = label_with_ranks(options, in_folder=True, beside_later_stage=beside_later_stage)
     named = (replace(rank, name=f"{name} {rank.name}" if len(outcome.summary["gpus"]) > 1 else name) for rank in ranks)
@@ -158,7 +153,7 @@ def _outcome(results: list[TraceResult], folder: Path, options: argparse.Namespa
     verb = "Would label" if options.check else "Measured" if options.tables_only else "Labelled"
     lines = [*folder_lines(results, verb), *rank_lines(compared)]
     done = [result for result in results if result.summary]
-    if done and (options.breakdown or _base(options)):
+    if done and (options.breakdown or options.compare):
         lines += detail_lines(done, compared)
     if done and not options.check:
         lines += _written_lines(done[0], folder, options)
