@@ -266,8 +266,8 @@ def test_the_strip_shows_a_layers_kernels_beside_the_typical_ones(opened, labell
     with opened(labelled, f"#pass=1&layer={SLOW_LAYER}", ui_is_reachable=False) as page:
         assert page.locator(".beside .name").count() == len(typical)
         row = page.locator(".beside li").nth(longest)
-        assert row.get_attribute("class") == "differs"
-        assert page.locator(".beside .differs").count() < len(typical) / 4
+        assert row.get_attribute("class") == "slower"
+        assert page.locator(".beside :is(.slower, .faster)").count() < len(typical) / 4
         assert (
             f"{duration(slow['own_us'][longest])}typical {duration(typical[longest]['own_us'])}" in row.text_content()
         )

@@ -20,10 +20,16 @@ function layerFigures(pass, layer) {
     typicalOf(pass, layer) && `kind ${layer.kind}`,
     `${layer.kernels} ${layer.kernels === 1 ? "kernel" : "kernels"}, ${duration(layer.kernelUs)} in all`,
     layer.communicationUs && `communication ${duration(layer.communicationUs)}`,
-    !layer.own && `idle ${duration(layer.idleUs)}`,
+    layer.own ? otherWork(layer) : `idle ${duration(layer.idleUs)}`,
   ]
     .filter(Boolean)
     .join(" · ");
+}
+
+// What the wall time holds beyond the layer's own time, or the bars would not add up to it.
+function otherWork({ wallUs, own: [ownUs, otherUs, idleUs] }) {
+  const restUs = ownUs.reduce((rest, us) => rest - us, wallUs - otherUs - idleUs);
+  return restUs > NOTABLE_OF_LAYER * wallUs && `other work meanwhile ${duration(restUs)}`;
 }
 
 const typicalOf = (pass, layer) => data.groups[pass.group]?.typical[layer.kind];
@@ -61,7 +67,8 @@ function besideTypical(layer, typical) {
   const scaleUs = Math.max(totalUs("us"), totalUs("typicalUs"));
   for (const row of rows) {
     const notableUs = Math.max(NOTABLE_OF_KERNEL * row.typicalUs, NOTABLE_OF_LAYER * scaleUs);
-    row.differs = Math.abs(row.us - row.typicalUs) > notableUs;
+    const gainUs = row.us - row.typicalUs;
+    row.change = gainUs > notableUs ? "slower" : gainUs < -notableUs ? "faster" : "";
   }
   const bar = (title, key) => {
     const boxes = holding("div", "lane", ...rows.map((row) => box(row, row[key] / scaleUs)));
@@ -71,7 +78,7 @@ function besideTypical(layer, typical) {
 }
 
 function box(row, share) {
-  const one = holding("div", row.colour + (row.differs ? " marked" : ""), element("span", row.number ?? ""));
+  const one = holding("div", `${row.colour} ${row.change}`, element("span", row.number ?? ""));
   Object.assign(one.style, { width: `${100 * share}%`, display: share ? "" : "none" });
   return Object.assign(one, { title: row.label });
 }
@@ -80,7 +87,7 @@ function comparedRow(row) {
   const shown = (us) => (us === null ? "none" : duration(us));
   return holding(
     "li",
-    row.differs ? "differs" : "",
+    row.change,
     element("span", row.number ?? "", "hint"),
     row.number ? kernelName(row.name, row.label) : element("span", row.label),
     element("span", shown(row.us), "this"),
