@@ -144,3 +144,19 @@ def test_a_click_opens_a_whole_name_without_a_script_and_the_layer_is_to_scale(b
         widths = [box.bounding_box()["width"] for box in lane.locator("> div").all()]
         expected = [one["duration_us"] / kind["wall_us"] * lane.bounding_box()["width"] for one in kind["kernels"]]
         assert widths == pytest.approx(expected, abs=1.1)
+
+
+def test_a_comparison_comes_first_and_outlines_the_kernel_that_changed(tmp_path):
+    base, new = decode(), decode()
+    replaced = base.work[base.index_of(pass_id=0, layer=1, role="attention")].name
+    for event in kernels_of(new):
+        if event["name"] == replaced:
+            event["name"] = f"attention{MARKUP}"
+    run = Run(tmp_path, new, "--compare", base.write(tmp_path / "base.json"))
+    assert run.text.index(run.report["compared"]["headline"]) < run.text.index("The typical layer")
+    assert replaced in run.text
+    assert f"attention{MARKUP}" in run.text
+    assert "img" not in {name for name, _ in run.page.elements}
+    marked = [one["title"] for _, one in run.page.elements if "marked" in one.get("class", "")]
+    (change,) = (one for one in run.report["comparison"][0]["kernels"] if one["status"] != "same")
+    assert [title.partition(". ")[0] for title in marked] == [str(change["position"] + 1)] * 2

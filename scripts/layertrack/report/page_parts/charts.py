@@ -32,7 +32,8 @@ _MAX_KINDS = 8  # as many as the style sheet has colours for
 _AXIS_LABELS = 10
 # A layer's time over the usual; the style sheet has one colour, h0 to h6, for each interval. Warm colours start
 # where a layer can be an outlier, or the map would contradict the words above it.
-_HEAT_STEPS = (0.7, 0.87, 1.15, 1.3, 1.5, 2.0)
+_WARM = 1.15
+_HEAT_STEPS = (0.7, 0.87, _WARM, 1.3, 1.5, 2.0)
 
 
 def kind_colours(group: Record) -> dict[str, str]:
@@ -161,18 +162,21 @@ def _heat_map(group: Record, passes: list[Pass], stalls: list[Record], max_passe
         "figure",
         tag("div", map(row, shown), class_="heat"),
         _layer_axis(layers),
-        _heat_caption(group, has_stalls=bool(stalls)),
+        _heat_caption(group, usual_us, has_stalls=bool(stalls)),
         omitted(len(shown), len(passes), "passes: the slowest, and an even sample of the rest"),
         class_="heat-map",
     )
 
 
-def _heat_caption(group: Record, *, has_stalls: bool) -> Html:
+def _heat_caption(group: Record, usual_us: dict[int, float], *, has_stalls: bool) -> Html:
     key: list[Child] = [tag("i", class_="h0")]
     for level, step in enumerate(_HEAT_STEPS, 1):
         key.append(tag("i", tag("span", f"{step:g}"), class_=f"h{level}"))
     text = "Wall time" if group.get("is_wall_time") else "Time at work, without idle time,"
     text += " over the usual for the layer's kind." if group["kinds"] else " over the layer's median."
+    warm = sum(layer["median_own_us"] >= _WARM * usual_us[layer["layer_id"]] > 0 for layer in group["layers"])
+    if warm > len(group["outliers"]):
+        text += " Its layers vary widely, so a warm one is an outlier only beyond that spread."
     text += " A dot marks a stall." * has_stalls + " Hatched guides are in doubt." * bool(group.get("doubts"))
     return tag("figcaption", tag("span", text), tag("span", key, class_="key"))
 

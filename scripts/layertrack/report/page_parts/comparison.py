@@ -17,7 +17,7 @@ from layertrack.report.page_parts.markup import (
     typeset,
 )
 from layertrack.report.page_parts.passes import Record
-from layertrack.report.page_parts.typical import extent_us, layer_picture
+from layertrack.report.page_parts.typical import extent_us, layer_picture, role_shares
 
 _MAX_GROUPS = 4
 _MAX_KINDS = 4
@@ -26,25 +26,28 @@ _MAX_LINES = 8
 _FIGURES = ("Before", "After", "Change")
 
 
-def render_comparison(report: Record) -> Html | None:
+def render_comparison(report: Record, *, is_open: bool) -> Html | None:
     if not (compared := report.get("compared")):
         return None
-    budgets, unmatched = compared["budgets"][:_MAX_GROUPS], compared["unmatched"]
     return tag(
         "section",
         section_heading("What changed", f"before: {compared['base_file']}", f"after: {report['source_file']}"),
         (tag("p", sentence(warning), class_="caution") for warning in compared["warnings"][:_MAX_LINES]),
-        tag("p", sentence(compared["headline"]), class_="answer"),
-        (
-            _group(one, [entry for entry in report["comparison"] if entry["budget"] == at])
-            for at, one in enumerate(budgets)
-        ),
+        tag("p", typeset(compared["headline"]), class_="answer"),
+        tag("details", tag("summary", "Layer by layer"), _details(compared, report["comparison"]), open=is_open),
+        class_="comparison",
+    )
+
+
+def _details(compared: Record, entries: list[Record]) -> Child:
+    budgets, unmatched = compared["budgets"][:_MAX_GROUPS], compared["unmatched"]
+    return [
+        (_group(budget, [entry for entry in entries if entry["budget"] == at]) for at, budget in enumerate(budgets)),
         omitted(len(budgets), len(compared["budgets"]), "groups of passes"),
         (hint(typeset(text)) for text in unmatched[:_MAX_LINES]),
         omitted(min(len(unmatched), _MAX_LINES), len(unmatched), "that found no partner"),
         hint(typeset(compared["method"])),
-        class_="comparison",
-    )
+    ]
 
 
 def _figures(row: Record) -> Html:
@@ -86,19 +89,22 @@ def _changes(changes: list[Record]) -> Child:
     rows = (
         tag("tr", cells(typeset(one["text"])), _figures(one), cells(_signed(one["step_ms"] * 1000))) for one in shown
     )
-    headings = ["In one layer", *_FIGURES, "Each step"]
+    headings = ["In one layer", *_FIGURES, "All such layers"]
     return [table(headings, rows, class_="changes"), omitted(len(shown), len(changes), "changes")]
 
 
 def _side(title: str, entry: Record, prefix: str, scale_us: float) -> Html:
     marked = {one[f"{prefix}position"] for one in entry["kernels"] if one["status"] != "same"}
     caption = tag("p", tag("b", title), f" {duration(entry[f'{prefix}wall_us'])}")
-    return tag("div", caption, layer_picture(entry[f"{prefix}layer"], scale_us, marked), class_="side")
+    layer = entry[f"{prefix}layer"]
+    return tag("div", caption, layer_picture(layer, scale_us, marked), role_shares(layer), class_="side")
 
 
 def _aligned(kernels: list[Record]) -> Child:
     def named(one: Record, prefix: str) -> Html | None:
-        return None if one[f"{prefix}name"] is None else kernel(one[f"{prefix}short_name"], one[f"{prefix}name"])
+        if (place := one[f"{prefix}position"]) is None:
+            return None
+        return kernel(f"{place + 1} {one[f'{prefix}short_name']}", one[f"{prefix}name"])
 
     shown = kernels[: 2 * _MAX_ROWS]
     rows = (tag("tr", cells(named(one, "base_"), named(one, ""), one["status"]), _figures(one)) for one in shown)

@@ -35,7 +35,7 @@ def render_summary(report: Record, *, in_viewer: bool = False) -> Html:
     return tag(
         "main",
         _header(report),
-        render_comparison(report),
+        render_comparison(report, is_open=not in_viewer),
         _ranks(report),
         groups,
         omitted(len(groups), total, "groups of passes, those with most GPU time"),

@@ -105,7 +105,7 @@ def _kind(kind: Record, colours: dict[str, str], *, is_open: bool) -> Html:
         "div",
         tag("p", title, ": ", sentence(kind["sentence"])),
         layer_picture(kind, extent_us(kind)),
-        _roles(kind),
+        role_shares(kind),
         hint(kind["parts_sentence"]) if kind["parts_source"] == INFERRED else None,
         tag("details", tag("summary", "Kernel by kernel"), _kernel_table(kind), open=is_open),
         class_="kind",
@@ -128,9 +128,7 @@ def layer_picture(layer: Record, scale_us: float, marked: Collection[int] = ()) 
         label = tag("span", at + 1, tag("span", f" {one['short_name']}"))
         title = f"{at + 1}. {one['short_name']}: {duration(one['duration_us'])}"
         style = role_class(one["role"]) + " marked" * (at in marked)
-        lanes[one["lane"]].append(
-            box(label, one["start_us"], one["start_us"] + one["duration_us"], class_=style, title=title)
-        )
+        lanes[one["lane"]].append(box(label, *_span_us(one), class_=style, title=title))
     parts = [box(tag("span", name), start_us, end_us) for name, start_us, end_us in _part_spans(layer)]
     return tag(
         "div",
@@ -139,6 +137,11 @@ def layer_picture(layer: Record, scale_us: float, marked: Collection[int] = ()) 
         omitted(min(len(lanes), _MAX_LANES), len(lanes), "lanes"),
         class_="picture",
     )
+
+
+def _span_us(one: Record) -> tuple[float, float]:
+    """Without the wait of a kernel that was launched early, which would cover the one ahead of it."""
+    return one["start_us"] + one["early_us"], one["start_us"] + one["duration_us"]
 
 
 def _longest(layer: Record, most: int) -> list[tuple[int, Record]]:
@@ -150,13 +153,13 @@ def _longest(layer: Record, most: int) -> list[tuple[int, Record]]:
 def _part_spans(layer: Record) -> list[tuple[str, float, float]]:
     spans = []
     for part, run in groupby(layer["kernels"], key=lambda one: one["part"]):
-        ends_us = [(one["start_us"] + one["early_us"], one["start_us"] + one["duration_us"]) for one in run]
+        ends_us = list(map(_span_us, run))
         if part != "unknown":
             spans.append((PART_NAMES[part], min(start for start, _ in ends_us), max(end for _, end in ends_us)))
     return spans
 
 
-def _roles(kind: Record) -> Html:
+def role_shares(kind: Record) -> Html:
     times_us: dict[tuple[str, str], float] = defaultdict(float)
     for one in kind["kernels"]:
         times_us[one["role"], role_class(one["role"])] += one["own_us"]
