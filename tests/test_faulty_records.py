@@ -157,6 +157,12 @@ def test_kernels_that_never_ran_leave_no_hole_and_lost_ones_do(tmp_path, form):
     assert doubted(by_anchor(tmp_path, without(recording, kernels(recording)[30:32]))) == [(0, 3)]
 
 
+def test_a_hole_shows_among_kernels_that_overlap(tmp_path):
+    recording = as_replay(plain(*[[Kernel(name, us=5, gap_us=-2) for name in WORK]] * DEPTH))
+    assert doubted(by_anchor(tmp_path, recording)) == []
+    assert doubted(by_anchor(tmp_path, without(recording, kernels(recording)[30:31]))) == [(0, 3)]
+
+
 @pytest.mark.parametrize("method", ["cadence", "reference"])
 def test_a_replay_that_lost_a_kernel_has_a_doubt(tmp_path, method):
     recording = appended(*(later(as_replay(plain()), 10**4 * n, 1000 * n) for n in range(3)))

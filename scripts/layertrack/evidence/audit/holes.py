@@ -68,7 +68,9 @@ class Absence(NamedTuple):
             return True  # the capture ends there
         if (usual_steps := _id_steps(self.usual)) and (odd_steps := _id_steps(odd)):
             return sum(odd_steps) - max(usual_steps) >= _SHARE_OF_IDS * (sum(usual_steps) - max(usual_steps))
-        usual_gap_ns = max(0, *_gaps_ns(self.usual))
+        usual_gap_ns = max(_gaps_ns(self.usual))  # below zero where each kernel is launched early
+        if len({event.stream for event in self.usual}) > 1:
+            usual_gap_ns = max(usual_gap_ns, 0)
         room_ns = self.usual[-1].start_ns - self.usual[0].end_ns - usual_gap_ns
         room_ns -= sum(event.end_ns - event.start_ns for event in odd[1:-1])
         return room_ns > 0 and max(_gaps_ns(odd)) - usual_gap_ns > max(_SHARE_OF_TIME * room_ns, _JITTER_NS)
