@@ -63,6 +63,10 @@ class Group(NamedTuple):
         """The layers of one pass, each at its median."""
         return round(sum(median(row.time_ns for row in rows) for rows in self.layers.values()))
 
+    @property
+    def layers_idle_ns(self) -> int:
+        return round(sum(median(row.idle_ns for row in rows) for rows in self.layers.values()))
+
     def kinds_by_time(self) -> list[Kind]:
         return sorted(self.kinds, key=lambda kind: -len(kind.layers) * kind.typical.wall_ns)
 

@@ -25,7 +25,8 @@ _WRAPPER_WORDS = frozenset(
     re.findall(
         r"\w+",
         "kernel kentry entry device gpu cuda elementwise vectorized unrolled manual unroll impl nocast reduce op "
-        "functor binary unary a b float half bfloat nv hip void fwd bwd forward backward opaque type enable sm",
+        "functor binary unary a b float half bfloat nv hip void fwd bwd forward backward opaque type enable "
+        "sm or later",
     )
 )
 

@@ -21,6 +21,7 @@ _WORKS = {
     Sign.ROUTING: "routing",
     Sign.ATTENTION: "the attention kernel",
     Sign.NORM: "norms",
+    Sign.NORM_STEP: "norms",
     Sign.COMMUNICATION: "communication",
 }
 _STATUS_WORDS = {"changed": "", "replaced": "with the new", "added": "from the added", "removed": "without"}
@@ -66,8 +67,7 @@ def headline(comparison: Comparison) -> str:
     else:
         gain_ns = sure[0].in_a_step(sure[0].wall).gain_ns
         place = f"which is within the noise, but {ranges(list(sure[0].new.layers))} changed by {gained(gain_ns)}"
-    named = _explaining(group, gain_ns)
-    return f"{text}, {place}" + (f", above all {named}." if named else ".")
+    return f"{text}, {place}{_explaining(group, gain_ns)}."
 
 
 def _place(group: GroupChange) -> str:
@@ -104,7 +104,7 @@ def _explaining(group: GroupChange, total_ns: int) -> str:
             others = f" and {len(gains_ns) - 1} more" * (len(gains_ns) > 1)
             named.append(f"{gained(gains_ns.total())} {words or 'in'} {largest}{others}")
             explained += gains_ns.total() / total_ns
-    return "; ".join(named)
+    return f", {'above all' if explained > 0.5 else 'including'} {'; '.join(named)}" if named else ""
 
 
 def _cause(change: Change, kind: KindChange, name: str) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from layertrack.analysis.stalls import Stall
 from layertrack.analysis.typical import Typical
 from layertrack.evidence.model import EXACT_METHODS, UNKNOWN_PHASE
 from layertrack.report.label_sentences import has_directions
-from layertrack.report.words import counted, lasting, percent, ranges
+from layertrack.report.words import capitalised, counted, lasting, percent, ranges
 
 PART_NAMES = {ATTENTION: "attention", MLP: "MLP", UNKNOWN: "unknown"}
 PARTS_SOURCES = {
@@ -61,17 +61,21 @@ def exactness(group: Group) -> str:
 
 
 def budget_sentence(group: Group) -> str:
+    if not group.layers:
+        return "every guide is in doubt."
     if not (step := group.step):
-        why = "" if group.first.host_thread else ". A step's length is unknown without the next pass"
-        return f"the layers take {lasting(group.layers_ns)}{why}." if group.layers else "every guide is in doubt."
-    notable = step.layers_idle_ns >= _FEW_PERCENT * step.total_ns
-    inside = f" ({lasting(step.layers_idle_ns)} of it idle)" if notable else ""
-    mostly = " Most of the step lies outside the guides." if 2 * step.layers_ns < step.total_ns else ""
+        why = "" if group.first.host_thread else " A step's length is unknown without the next pass."
+        return f"the layers take {_with_idle(group.layers_ns, group.layers_idle_ns)}.{why}"
+    mostly = " Most of the step lies outside these layers." if 2 * step.layers_ns < step.total_ns else ""
     doubts = " Every step holds a guide in doubt, so only the total is sure." * step.has_doubts
     return (
-        f"step {lasting(step.total_ns)} = layers {lasting(step.layers_ns)}{inside} "
+        f"step {lasting(step.total_ns)} = layers {_with_idle(step.layers_ns, step.layers_idle_ns)} "
         f"+ other GPU work {lasting(step.outside_busy_ns)} + idle {lasting(step.outside_idle_ns)}.{mostly}{doubts}"
     )
+
+
+def _with_idle(time_ns: int, idle_ns: int) -> str:
+    return lasting(time_ns) + f" ({lasting(idle_ns)} of it idle)" * (idle_ns > _FEW_PERCENT * time_ns)
 
 
 def work_name(work: Work) -> str:
@@ -133,12 +137,14 @@ def verdict(group: Group) -> str:
     if group.widest_share is None:
         return f"Layers were not compared: no kind has three of them. {_slowest(group)}"
     whole = all(kind.is_comparable for kind in group.kinds)
-    layers = "All layers" if whole else "In kinds of three or more, all layers"
-    within = f"{layers} are within {max(ceil(100 * group.widest_share), 1)}% of their kind's {_clock(group)}"
+    opening = "" if whole else "in kinds of three or more, "
+    widest = f"{max(ceil(100 * group.widest_share), 1)}%"
     if group.widest_share <= _FEW_PERCENT:
-        return f"{within}, so no one layer is the problem."
+        within = f"all layers are within {widest} of their kind's {_clock(group)}"
+        return capitalised(f"{opening}{within}, so no one layer is the problem.")
     if not group.outliers:
-        return f"{within}, and none is slow enough to stand out. {_slowest(group)}"
+        differ = f"layers differ from their kind's {_clock(group)} by up to {widest}"
+        return capitalised(f"{opening}{differ}, but none is slower by enough to stand out. {_slowest(group)}")
     count = len(group.outliers)
     return f"{counted(count, 'layer')} {'stands out from its' if count == 1 else 'stand out from their'} kind."
 

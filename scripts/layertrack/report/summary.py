@@ -122,9 +122,10 @@ def _group_lines(group: Group, figures: Figures, tables: int) -> Iterator[str]:
     kinds = group.kinds_by_time()
     for at, kind in enumerate(kinds[:_MOST_KINDS]):
         times = sentences.layer_sentence(kind.typical) if kind.typical.positions else lasting(kind.median_wall_ns)
-        inferred = " (parts inferred)" if kind.typical.parts_source == INFERRED and at >= tables else ""
-        marks = [] if kind.name or at < tables else group.telling_kernels(kind)[:1]
-        yield f"  {sentences.kind_title(kind)}: {times}{inferred}{''.join(f'; has {brief(name)}' for name in marks)}."
+        remarks = ["parts inferred"] * (kind.typical.parts_source == INFERRED)
+        remarks += [f"has {brief(name)}" for name in group.telling_kernels(kind)[:1] if not kind.name]
+        aside = f" ({'; '.join(remarks)})" if remarks and at >= tables else ""
+        yield f"  {sentences.kind_title(kind)}: {times}{aside}."
         if at < tables:
             from layertrack.report.breakdown import table_lines
 
