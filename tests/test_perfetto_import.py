@@ -209,3 +209,12 @@ def test_sync_event_that_overlaps_a_kernel_takes_its_own_flow_and_no_other(tmp_p
     # Critical-path tools leave a kernel a microsecond before its end, when the sync that waits for it has begun.
     events += [flow_point("s", 1, 0, 7, 1009, "critical_path"), flow_point("f", 1, 0, 7, 1020, "critical_path")]
     assert [row["name"] for row in assert_compact_view_is_shown(events, tmp_path).of(BESIDE_WORK)] == ["Stream Sync"]
+
+
+def test_parts_lie_flat_between_the_guides_and_the_lanes(tmp_path):
+    capture = Capture(passes=("graph",) * 2, own_stream_overlap=0.6, epoch_times=True)
+    source = generate(Model(depth=6), capture).write(tmp_path / "trace.json")
+    shown = Imported.load(labelled_view(source, "--num-layers", 6, "--max-gpu-lanes", 10, "--parts"))
+    parts = shown.of({"layer_part"})
+    assert [row["depth"] for row in parts] == [0] * 24
+    assert shown.of(GUIDES)[0]["tid"] < parts[0]["tid"] < min(row["tid"] for row in shown.of(GPU_WORK))
