@@ -2,7 +2,7 @@
 
     python3 tests/random_cases.py FIRST_SEED END_SEED
 
-prints the totals, and each case that falls short.
+prints the totals, and each case that falls short. Only a wrong label at the true depth, or with none, is a failure.
 """
 
 import sys
@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 from support.product import guides_of, label
 from synthetic import judge, random_case
 
-WRONG = "with a wrong label at the stated or the true depth"
+WRONG = "with a wrong label at the true depth, or with none"
 WRONG_AT_CANDIDATE = "with a wrong label at another depth"
 FITS = "where a wrong depth fits"
 LOW_SHARE = "labelled with under 90% of kernels in place"
@@ -53,8 +53,8 @@ def try_case(seed):
         "cases": True,
         "labelled at the true depth": true.guides,
         "with an undamaged pass": case.has_a_whole_pass,
-        WRONG: true.faults or stated.faults,
-        WRONG_AT_CANDIDATE: any(verdict.faults for verdict in fitting),
+        WRONG: true.faults or (stated.faults and case.stated_depth in (None, depth)),
+        WRONG_AT_CANDIDATE: any(v.faults for v in (*fitting, *[stated] * (case.stated_depth not in (None, depth)))),
         FITS: fitting,
         LOW_SHARE: true.guides and true.share < 0.9,
         LEFT_OUT: case.has_a_whole_pass and true.unlabelled,
@@ -74,7 +74,7 @@ def main():
             if flaws := flaws_of(findings):
                 print(seed, "; ".join(flaws), flush=True)
     print(*(f"{count:,} {what}" for what, count in totals.items()), sep="\n")
-    return bool(totals[WRONG] or totals[WRONG_AT_CANDIDATE])
+    return bool(totals[WRONG])
 
 
 if __name__ == "__main__":

@@ -4,11 +4,6 @@ import re
 
 import pytest
 
-from layertrack.evidence.anchor import Claim
-from layertrack.evidence.cadence.stretches import Stretches
-from layertrack.evidence.depth import Depth
-from layertrack.evidence.select import Request, decide
-from layertrack.trace.indexer import read_index
 from support.labels import labelled
 from support.nested import Kernel, record
 from support.product import label
@@ -71,19 +66,6 @@ def test_the_last_layer_ends_before_the_extra_matches(tmp_path):
     guides = labelled(tmp_path, recording, *claim("mark", depth=2), *flags).guides
     ends_ns = [span_ns(event)[1] for event in recording.events if event["name"] == "down"]
     assert [span_ns(guide)[1] for guide in guides[1::2]] == ends_ns[1::3]
-
-
-def test_the_cross_check_splits_the_matches_no_more_often_for_more_passes(tmp_path, monkeypatch):
-    index, split, calls = read_index(record(*["mark", "other"] * 200).write(tmp_path / "t.json")), Stretches.split, []
-    monkeypatch.setattr(Stretches, "split", lambda *arguments: calls.append(1) or split(*arguments))
-
-    def splits(passes):
-        calls.clear()
-        stated = Claim(re.compile("mark"), 0, "decode", "why", passes=passes, trusted=True)
-        assert len(decide(index, Request(index.gpus, [Depth(4, "--num-layers")], claim=stated)).passes) == passes
-        return len(calls)
-
-    assert splits(50) == splits(1) > 0
 
 
 def test_matches_are_kernels_on_all_streams_by_start_time(tmp_path):

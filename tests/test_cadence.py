@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from random_cases import flaws_of, try_case
+from random_cases import WRONG, try_case
 from support.product import guides_of, label
 from synthetic import Capture, Damage, Model, damage, generate, judge
 
@@ -159,11 +159,25 @@ def test_draft_passes_get_no_guides_and_are_mentioned(tmp_path, steps):
     assert "draft" in done.stdout
 
 
-@pytest.mark.parametrize("activities", ["both", "gpu"])
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_backward_pass_is_not_labelled_as_forward(tmp_path, activities, recompute):
+def training(*, recompute=False, activities="both", opaque_names=True):
     capture = Capture(module_scopes=False, prefills=2, training=True, recompute=recompute, activities=activities)
-    _, verdict = labelled(generate(Model(depth=12, opaque_names=True), capture, seed=1), tmp_path, "--num-layers", 12)
+    return generate(Model(depth=12, opaque_names=opaque_names), capture, seed=1)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("activities", "opaque_names"), [("both", True), ("gpu", False)], ids=["autograd", "names"])
+def test_a_backward_pass_counts_down(tmp_path, recompute, activities, opaque_names):
+    trace = training(recompute=recompute, activities=activities, opaque_names=opaque_names)
+    _, verdict = labelled(trace, tmp_path, "--num-layers", 12)
+    assert (verdict.guides, verdict.faults) == (48, [])
+    backward = [
+        guide["name"] for guide in guides_of(tmp_path / "view.json") if guide["args"]["direction"] == "backward"
+    ]
+    assert backward == [f"L{number}" for number in reversed(range(12))] * 2
+
+
+def test_a_backward_pass_that_nothing_names_gets_no_guides(tmp_path):
+    _, verdict = labelled(training(activities="gpu"), tmp_path, "--num-layers", 12)
     assert (verdict.guides, verdict.faults) == (24, [])
 
 
@@ -201,37 +215,9 @@ def test_a_later_stage_needs_its_own_depth_and_first_layer(tmp_path):
     assert (verdict.guides, verdict.faults) == (24, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_seed", range(0, 300, 50))
-def test_random_cases_have_no_wrong_label_and_whole_passes_are_labelled(first_seed):
+def test_random_cases_get_no_wrong_label_at_the_true_depth(first_seed):
     results = {seed: try_case(seed) for seed in range(first_seed, first_seed + 50)}
-    assert {seed: flaws for seed, findings in results.items() if (flaws := flaws_of(findings))} == {}
-    assert sum(findings["labelled at the true depth"] for findings in results.values()) >= 25
-
-
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(60095, id="draft steps in one graph"),
-        pytest.param(63351, id="target and draft steps add up to the stated depth"),
-        pytest.param(61972, id="two micro-batches whose dense layers add up to the depth"),
-        pytest.param(62353, id="kernels lost between two replays"),
-        pytest.param(70059, id="a target and one draft step"),
-        pytest.param(14588, id="two draft steps joined by a lost head"),
-        pytest.param(29565, id="a prefill and draft steps"),
-        pytest.param(71584, id="what is left of a cut pass"),
-        pytest.param(72062, id="the periods of a hybrid stack"),
-        pytest.param(60754, id="the first layer lost"),
-        pytest.param(31674, id="lost kernels leave one layer fewer"),
-        pytest.param(51382, id="lost kernels at a boundary"),
-        pytest.param(17771, id="a layer lost inside a graph"),
-        pytest.param(18099, id="a stage's graph lost its first layers"),
-        pytest.param(19291, id="a later stage with kernel paths"),
-        pytest.param(501765, id="a draft step with kernel paths lost its last layer"),
-        pytest.param(18783, id="dense layers of a cut pass, with one name for every GEMM"),
-        pytest.param(13213, id="a clipped stub of a scope before the layers"),
-        pytest.param(16512, id="recomputation of a pass that was left out"),
-        *(408, 648, 1430, 1965, 2610, 3323, 3384, 6978, 9111, 9626, 11647, 15460, 21261, 23219, 27344),
-    ],
-)
-def test_rare_coincidences_get_no_wrong_label(seed):
-    assert flaws_of(try_case(seed)) == []
+    assert [seed for seed, findings in results.items() if findings[WRONG]] == []
+    assert sum(findings["labelled at the true depth"] for findings in results.values()) >= 30

@@ -459,7 +459,7 @@ def test_real_cpu_training_has_three_rows(tmp_path):
 
 
 def test_real_cpu_capture_that_opens_mid_pass_is_refused(tmp_path):
-    assert "no pass is whole" in real_recording(tmp_path, "cpu-torch-cut", "--num-layers", 4).refusal
+    assert "its start is not in the capture" in real_recording(tmp_path, "cpu-torch-cut", "--num-layers", 4).refusal
 
 
 def test_a_layer_scope_that_matches_part_of_a_stack_is_refused(tmp_path):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from operator import attrgetter
@@ -13,6 +15,9 @@ from layertrack.evidence.model import AnchorMatch, Layer, Pass, short_name
 from layertrack.trace.index import Gpu, GpuEvent
 
 _start_of = attrgetter("start_ns")
+# __nv_bfloat16, result_type: part of a kernel's signature, and no name for it
+_TYPE = re.compile(r"(?i)__\w+|b?float\w*|\w+_t(?:ype)?|unsigned|double|lambda|operator")
+_PLAIN_WORD = 48  # characters
 
 
 @dataclass(frozen=True)
@@ -97,3 +102,19 @@ def _last_end_match(ends: list[GpuEvent], edges_ns: list[int], extra: GpuEvent |
                 "match one in each. Choose a kernel that runs once a layer, after the anchor, or leave the flag out."
             )
     return ends[cuts[-2]]
+
+
+def suggest_anchors(gpu: Gpu, first: Pass) -> Iterator[dict[str, object]]:
+    """Kernels that run once in each layer of a whole pass, earliest in the layer first, with that pass's offset."""
+    names = Counter(event.name for event in gpu.work if event.category == "kernel")
+    counts = [Counter(event.name for event in layer.work if event.category == "kernel") for layer in first.layers]
+    middle = sorted(first.layers[len(counts) // 2].work, key=_start_of)
+    for name in (event.name for event in middle if all(count[event.name] == 1 for count in counts)):
+        words = (match[0] for match in re.finditer(r"[A-Za-z_]\w{5,}", name) if not _TYPE.fullmatch(match[0]))
+        if word := next((word for word in words if sum(word in other for other in names) == 1), None):
+            # A long word, such as a GEMM's, is cut to the shortest start that no other kernel has.
+            starts = (word[:end] for end in range(min(_PLAIN_WORD, len(word)), len(word) + 1))
+            regex = next(start for start in starts if sum(start in other for other in names) == 1)
+            anchor = next(event for event in first.layers[0].work if event.name == name)
+            offset = sum(event.name == name and event.start_ns < anchor.start_ns for event in gpu.work)
+            yield {"anchor_regex": regex, "anchor_offset": offset, "matches": names[name]}

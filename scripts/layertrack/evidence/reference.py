@@ -6,12 +6,11 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 from layertrack.errors import Refusal
 from layertrack.evidence.align import align
-from layertrack.evidence.cadence.passes import layers_between
-from layertrack.evidence.cadence.runs import Cadence
+from layertrack.evidence.chain import STEP, Chain, Outline
 from layertrack.evidence.host import Host
 from layertrack.evidence.model import Pass
 from layertrack.evidence.scopes.run import ScopedRun
@@ -69,19 +68,18 @@ def _kernel_names(call: Launch) -> list[str]:
     return ran or ([call.kernel] if call.kernel else [])
 
 
-def reference_passes(cadence: Cadence, templates: list[Template]) -> list[Pass]:
-    sequence = cadence.sequence
+def reference_passes(chain: Chain, outlines: list[Outline], templates: list[Template]) -> list[Pass]:
     coded = {
-        template: ["".join(sequence.codes.get(name, _ABSENT) for name in layer) for layer in template.layers]
+        template: ["".join(chain.alphabet.codes.get(name, _ABSENT) for name in layer) for layer in template.layers]
         for template in templates
     }
     # A capture of many batch sizes holds many templates; those with the fewest foreign kernels go first.
     templates = sorted(templates, key=lambda template: "".join(coded[template]).count(_ABSENT) / template.size())
     fits: dict[tuple[Template, str], Fit | None] = {}
-    covered = bytearray(len(sequence.text))
+    covered = bytearray(len(chain.text))
     passes = []
-    for start, end, shown_by in _windows(cadence, {len(template.layers) for template in templates}):
-        window = sequence.text[start:end]
+    for start, end, shown_by in _windows(chain, outlines, {len(template.layers) for template in templates}):
+        window = chain.text[start:end]
         for template in templates[:_MOST_TEMPLATES]:
             if (template, window) not in fits:
                 fits[template, window] = _fit(coded[template], window)
@@ -94,19 +92,19 @@ def reference_passes(cadence: Cadence, templates: list[Template]) -> list[Pass]:
                     f"the {len(template.layers)} {template.stack} scopes of {template.source}, aligned to {shown_by}; "
                     f"{fit.different} of {template.size()} kernels differ"
                 )
-                layers = layers_between(sequence, edges)
-                launches = {sequence.kernels[start + at]: template.launches[own] for own, at in fit.pairs}
+                layers = chain.layers_between(edges)
+                launches = {chain.kernels[start + at]: template.launches[own] for own, at in fit.pairs}
                 for layer in layers:
                     layer.reference_launches = launches
                 passes.append(
                     Pass(
-                        sequence.gpu.pid,
+                        chain.gpu.pid,
                         template.stack,
                         "reference",
                         layers,
                         len(template.layers),
                         evidence,
-                        sequence.host.phase_of(sequence.kernels[edges[0]].launch),
+                        chain.host.phase_of(chain.kernels[edges[0]].launch),
                         recorded_first_layer=template.recorded_first_layer,
                     )
                 )
@@ -114,20 +112,22 @@ def reference_passes(cadence: Cadence, templates: list[Template]) -> list[Pass]:
     return passes
 
 
-def _windows(cadence: Cadence, depths: set[int]) -> Iterator[tuple[int, int, str]]:
+def _windows(chain: Chain, outlines: list[Outline], depths: set[int]) -> Iterator[tuple[int, int, str]]:
     """Spans that each hold at most one pass, from its start."""
-    sequence = cadence.sequence
-    kernels, at = sequence.kernels, 0
-    for graph, group in groupby(range(len(kernels)), key=sequence.graph_at):
-        start, at = at, at + len(list(group))
-        if graph and (start or kernels[start].launch):
-            yield start, at, "a whole graph replay"
-    for run in cadence.runs:
-        if not run.fault and run.depth in depths:
-            margin = max(2, run.uncertain_kernels)
-            start, end = max(run.edges[0] - margin, run.stretch.start), min(run.edges[-1] + margin, run.stretch.end)
-            yield start, end, "a whole pass"
-    yield from ((region.start, region.end, "a step") for region in sequence.regions if region.step)
+    for start, end in chain.replays(0, len(chain.text)):
+        if start or chain.kernels[start].launch:
+            yield start, end, "a whole graph replay"
+    for outline in outlines:
+        if outline.is_whole and not outline.is_backward and outline.depth in depths:
+            margin, frame = max(2, outline.uncertain_kernels), chain.frame_at(outline.edges[0])
+            yield (
+                max(outline.edges[0] - margin, frame.start),
+                min(outline.edges[-1] + margin, frame.end),
+                "a whole pass",
+            )
+    yield from (
+        (frame.start, frame.end, STEP) for frame in chain.host_frames if frame.opened_by and not frame.is_backward
+    )
 
 
 def _fit(layers: list[str], window: str) -> Fit | None:

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass, field
 
 from layertrack.evidence.anchor import Claim
+from layertrack.evidence.cadence import Candidate
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.model import Findings
-from layertrack.evidence.refusals import Candidate
 from layertrack.evidence.stages import Numbering
 from layertrack.trace.index import Gpu, TraceIndex
 

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from itertools import islice
 
-from layertrack.evidence.cross_check import suggest_anchors
+from layertrack.evidence.anchor import suggest_anchors
 from layertrack.evidence.host import step_phase
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.evidence.request import Decision

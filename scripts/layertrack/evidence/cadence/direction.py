@@ -2,91 +2,75 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from functools import cached_property
+from enum import Enum
 from itertools import pairwise
 
-from layertrack.evidence.cadence.names import GRADIENT
-from layertrack.evidence.cadence.run import Run
-from layertrack.evidence.cadence.sequence import Sequence
-from layertrack.evidence.cadence.shape import Shape
-from layertrack.evidence.cadence.stretches import Stretch
-from layertrack.trace.index import Row
+from layertrack.evidence.cadence.sighting import Sighting
 
-BACKWARD = "it looks like a backward pass, which counts down and needs scopes to be labelled"
+_HEAVIER = 1.2  # a backward pass does twice the forward's matrix work, and part of either is not matrix work
+_OPTIMISER_REACH = 6  # foreign kernels after the last layer
 
 
-class Direction:
-    def __init__(self, sequence: Sequence) -> None:
-        self._sequence = sequence
-        self._index = sequence.host.index
+class Direction(Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UNSURE = "unsure"
 
-    def doubt_backward_runs(self, runs: list[Run]) -> None:
-        """With no word from autograd, a heavier run of other kernels that follows each pass is its backward."""
-        for earlier, later in pairwise(runs):
-            position = later.stretch.positions[0]
-            if later.fault or self._autograd_is_recorded(position) or earlier.fault == BACKWARD:
-                continue
-            sequence = self._sequence
-            same_launch = sequence.graph_at(position) == sequence.graph_at(earlier.stretch.positions[0])
-            told_apart = sequence.kernels[position].launch and not same_launch
-            if told_apart or earlier.stretch.region is not later.stretch.region or later.shape is earlier.shape:
-                continue
-            fits = earlier.depth == later.depth or (not earlier.start_shown_by and earlier.depth < later.depth)
-            is_heavier = later.layer_time_ns() > 1.2 * earlier.layer_time_ns()
-            is_longer = len(later.shape.kinds[0].text) >= 0.8 * len(earlier.shape.kinds[0].text)
-            shared = set(later.landmark_codes()) & set(earlier.landmark_codes())
-            recomputes = len(later.shape.kinds[0].text) >= 1.7 * len(earlier.shape.kinds[0].text)
-            if fits and is_heavier and is_longer and (len(shared) < 2 or recomputes):
-                later.fault = BACKWARD
-        backward = list({run.shape: run for run in runs if run.fault == BACKWARD}.values())
-        for run in runs:  # its forward pass may be cut or lost
-            if not run.fault and any(other.shape.kinds[0].counts == run.shape.kinds[0].counts for other in backward):
-                is_known_forward = self._autograd_is_recorded(run.stretch.positions[0])
-                run.fault = None if is_known_forward else BACKWARD
 
-    def _autograd_is_recorded(self, position: int) -> bool:
-        """Then backward kernels never entered the sequence. Inside a graph, nothing says who launched what."""
-        sequence = self._sequence
-        return (
-            "cpu_op" in self._index.categories
-            and bool(sequence.kernels[position].launch)
-            and not sequence.graph_at(position)
-        )
+def directions(models: list[list[Sighting]]) -> dict[Sighting, Direction]:
+    """What one sighting shows holds for the others of the same kernels, whose launches may be missing."""
+    in_order = sorted((own for model in models for own in model), key=lambda own: own.edges[0])
+    suspects = {later for earlier, later in pairwise(in_order) if _follows_as_backward(earlier, later)}
+    suspects.update(filter(_lacks_the_signs_of_a_forward_pass, in_order))
+    found = {}
+    for model in models:
+        recorded = {own: _recorded(own) for own in model}
+        by_kernels = {own.reading.vocabulary: known for own, known in recorded.items() if known}
+        doubted = {own.reading.vocabulary for own in model if own in suspects}
+        for own, known in recorded.items():
+            vocabulary = own.reading.vocabulary
+            if not own.chain.alphabet.gradients.isdisjoint(own.reading.usual):
+                guess = Direction.BACKWARD
+            else:
+                guess = Direction.UNSURE if vocabulary in doubted else Direction.FORWARD
+            found[own] = known or by_kernels.get(vocabulary, guess)
+    return found
 
-    def looks_backward(self, stretch: Stretch, shape: Shape) -> bool:
-        first = stretch.positions[0]
-        if self._autograd_is_recorded(first) and self._trains:
-            return False
-        if any(GRADIENT.search(self._sequence.names[code]) for code in shape.kinds[0].counts):
-            return True
-        launch = self._sequence.kernels[first].launch
-        if launch:
-            return launch.thread in self._autograd_threads
-        # Where a head should follow, an optimiser runs one heavy kernel again and again.
-        following = "".join(code for code in shape.tail if code not in shape.vocabulary)[:6]
-        usual, durations_ns = shape.kinds[0], self._sequence.durations_ns
-        repeats = (shape.tail.find(code * 3) for code in following if code * 3 in following)
-        return self._shows_its_forward_passes or any(
-            at >= 0 and durations_ns[stretch.positions[-1] + 1 + at] * len(usual.text) > 2 * usual.total_ns
-            for at in repeats
-        )
 
-    @cached_property
-    def _shows_its_forward_passes(self) -> bool:
-        """Where autograd or kernel paths tell forward from backward, work that has neither may be either."""
-        return self._trains or any(event.module_path for event in self._sequence.gpu.work)
+def _recorded(own: Sighting) -> Direction | None:
+    """Inside a graph, nothing says who launched what."""
+    if own.frame.is_backward:
+        return Direction.BACKWARD
+    launch = own.first_mark.launch
+    return Direction.FORWARD if launch and len(launch.work) == 1 and _trains(own) else None
 
-    @cached_property
-    def _trains(self) -> bool:
-        return any(thread.backward_ops for thread in self._index.threads.values())
 
-    @cached_property
-    def _autograd_threads(self) -> set[Row]:
-        """Autograd has a thread of its own, which shares the main thread's work and never waits for the GPU."""
-        launched = Counter(kernel.launch.thread for kernel in self._sequence.kernels if kernel.launch)
-        busy = {row for row, count in launched.items() if count >= 0.05 * launched.total()}
-        main = {row for row in busy if row[0] == row[1]} or {
-            row for row in busy if any("Synchronize" in call.name for call in self._index.threads[row].launches)
-        }
-        return busy - main if main and "cpu_op" not in self._index.categories else set()
+def _trains(own: Sighting) -> bool:
+    return any(thread.backward_ops for thread in own.chain.host.index.threads.values())
+
+
+def _follows_as_backward(earlier: Sighting, later: Sighting) -> bool:
+    """Autograd launches from a thread of its own, so a second tower from the same thread is not a backward pass."""
+    first, second = earlier.first_mark.launch, later.first_mark.launch
+    if earlier.frame is not later.frame or (first and second and first is not second and first.thread == second.thread):
+        return False
+    before, after = earlier.reading, later.reading
+    if not later.chain.alphabet.gradients.isdisjoint(before.usual):
+        return False
+    fits = before.depth == after.depth or not earlier.start_shown_by or not later.end_shown_by
+    has_other_work = len((after.vocabulary - before.vocabulary) & later.chain.alphabet.work) > 2
+    is_heavier = later.wall_ns / after.depth > _HEAVIER * earlier.wall_ns / before.depth
+    return fits and has_other_work and is_heavier and len(after.usual) >= len(before.usual)
+
+
+def _lacks_the_signs_of_a_forward_pass(own: Sighting) -> bool:
+    """It has no launches where others show their direction, or an optimiser follows where a head should."""
+    if own.first_mark.launch:
+        return False
+    reading = own.reading
+    following = "".join(code for code in reading.beside[1] if code not in reading.vocabulary)[:_OPTIMISER_REACH]
+    repeats = (reading.beside[1].find(code * 3) for code in following)
+    heavy_ns = 2 * own.wall_ns / (own.edges[-1] - own.edges[0])
+    return _trains(own) or any(
+        at >= 0 and reading.text.duration_ns(reading.marks[-1] + 1 + at) > heavy_ns for at in repeats
+    )

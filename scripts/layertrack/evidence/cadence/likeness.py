@@ -1,212 +1,99 @@
-"""Do the pieces between a kernel's occurrences resemble their neighbours, as layers do and halves of layers do not?"""
+"""The one measure of whether two stretches of kernels are the same kind of thing."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from functools import cached_property
-from itertools import pairwise, takewhile
-from operator import eq
-from statistics import median
-from typing import NamedTuple
+from collections import Counter
+from dataclasses import dataclass, field
 
-from layertrack.evidence.cadence.sequence import Sequence
-from layertrack.evidence.model import is_communication
+from layertrack.evidence.chain import Alphabet
+from layertrack.trace.index import GpuEvent
 
-_SAMPLES = 8
-HEAVY = 2.5  # times as long as a light kernel
-# Three in four linear layers give a share of a half; attention, cross-attention and MLP give a third.
-_SHARE_OF_NEIGHBOURS = 0.4
-
-
-class Timing(NamedTuple):
-    shortest_ns: int
-    median_ns: int
-    longest_ns: int
-
-    def agrees_with(self, other: Timing) -> bool:
-        return max(self.shortest_ns, other.shortest_ns) <= 1.25 * min(self.longest_ns, other.longest_ns) + 500
+# Layers of different kinds still share their attention or their MLP. Halves of a layer share a GEMM at most.
+ALIKE = 0.2
+# They differ in a light kernel or two. In a small model every GEMM takes as long, and halves reach 0.7.
+SAME_KIND = 0.9
+LEAST_WORK = 3  # kernels; even an MLP alone has two matrix products and something between them
+# One name may serve several matrices, which only their durations tell apart.
+_SAME_DURATION, _JITTER_NS = 1.35, 1000
+# Every kernel takes a few microseconds however little it does, so half of a light kernel's time counts for nothing.
+_OVERHEAD_SHARE = 0.5
+# Attention over a long context, or the experts, may dwarf all else. Such kernels weigh only as much as the next ones.
+_DWARFING_KERNELS, _HEAVY = 4, 4
 
 
-class Piece:
-    """A run of kernels that recurs. One name may stand for several shapes, which only durations tell apart."""
+@dataclass(frozen=True, eq=False)
+class Text:
+    """One frame. Positions count from its start, so that equal frames are worked out once."""
 
-    def __init__(self, sequence: Sequence, text: str, starts: list[int]) -> None:
-        self._sequence, self.text, self._starts = sequence, text, starts
-        self.counts = Counter(text)
+    codes: str
+    kernels: list[GpuEvent]
+    alphabet: Alphabet
+    is_backward: bool  # by autograd's word; otherwise a backward pass may follow the forward one unannounced
+    _known: dict[tuple[str, str], float] = field(default_factory=dict)
 
-    @cached_property
-    def in_order(self) -> list[Timing]:
-        sequence = self._sequence
-        starts = self._starts[:: -(-len(self._starts) // _SAMPLES)]
-        timings = []
-        for offset, code in enumerate(self.text):
-            times = sorted(sequence.durations_ns[start + offset] for start in starts)
-            if is_communication(sequence.names[code]):  # mostly waiting, which says nothing of the layer
-                times = [0]
-            timings.append(Timing(times[0], times[len(times) // 2], times[-1]))
-        return timings
+    def likeness(self, first: range, second: range) -> float:
+        """The share of their work, by time, that both have: from 0 to 1. A loop counts once, however long it is."""
+        key = self.codes[first.start : first.stop], self.codes[second.start : second.stop]
+        if key not in self._known:
+            self._known[key] = self._compared(first, second, *key)
+        return self._known[key]
 
-    @cached_property
-    def timings(self) -> dict[str, list[Timing]]:
-        timings = defaultdict(list)
-        for code, timing in zip(self.text, self.in_order, strict=True):
-            timings[code].append(timing)
-        return timings
+    def duration_ns(self, position: int) -> int:
+        return self.kernels[position].end_ns - self.kernels[position].start_ns
 
-    def is_plain(self, code: str) -> bool:
-        return code in self._sequence.plain
+    def _compared(self, first: range, second: range, *texts: str) -> float:
+        counts = [Counter(filter(self.alphabet.work.__contains__, text)) for text in texts]
+        too_little = any(len(count) < 2 or count.total() < LEAST_WORK for count in counts)
+        if too_little or (counts[0] & counts[1]).total() < 2:
+            return 0
+        if not self.is_backward and len({self.alphabet.gradients.isdisjoint(count) for count in counts}) > 1:
+            return 0
+        if counts[0] == counts[1]:
+            return 1
+        left, right = self._work(first), self._work(second)
+        all_ns = sorted(ns for side in (left, right) for times in side.values() for ns in times)
+        light_ns = all_ns[len(all_ns) // 4]
+        most_ns = max(all_ns[-_DWARFING_KERNELS - 1 :][0], _HEAVY * light_ns)
 
-    @cached_property
-    def work(self) -> Counter[str]:
-        """The kernels that are not plain: matrix products, attention and the like."""
-        return Counter({code: count for code, count in self.counts.items() if not self.is_plain(code)})
+        def weight(ns: int) -> float:
+            return min(ns, most_ns) - _OVERHEAD_SHARE * min(ns, light_ns) + 1
 
-    @cached_property
-    def heavy_work(self) -> set[str]:
-        """Durations set a norm's kernels apart from the work even where names do not."""
-        light_ns = light_kernel_ns([timing.median_ns for timing in self.in_order])
-        return {code for code in self.work if any(t.median_ns >= HEAVY * light_ns > 0 for t in self.timings[code])}
+        shared = sum(
+            weight(ns)
+            for one, other in ((left, right), (right, left))
+            for code in one.keys() & other.keys()
+            for ns in one[code]
+            if any(_agree(ns, partner) for partner in other[code])
+        )
+        return shared / sum(map(weight, all_ns))
 
-    def time_ns(self, code: str) -> int:
-        return self._times_ns.get(code, 0)
+    def count_like(self, layers: list[range], positions: list[int]) -> int:
+        """How many of these kernels are work that one of the layers has too."""
+        works = list(map(self._work, layers))
+        return sum(
+            any(_agree(self.duration_ns(at), ns) for work in works for ns in work.get(self.codes[at], ()))
+            for at in positions
+        )
 
-    @cached_property
-    def _times_ns(self) -> dict[str, int]:
-        return {code: sum(timing.median_ns for timing in timings) for code, timings in self.timings.items()}
+    def twice_apart(self, span: range) -> bool:
+        """Whether some kernel comes in both halves, as the norms before attention and the MLP do."""
+        first_at: dict[str, int] = {}
+        return any(
+            at - first > 2 and _agree(self.duration_ns(first), self.duration_ns(at))
+            for at in span
+            for first in [first_at.setdefault(self.codes[at], at)]
+        )
 
-    @cached_property
-    def total_ns(self) -> int:
-        return sum(map(self.time_ns, self.counts))
-
-    def compared_with(self, other: Piece, codes: Iterable[str] = ()) -> tuple[list[int], list[int]]:
-        """The durations of the kernels that `other` also has, and of the rest; both ascending."""
-        shared_ns, own_ns = [], []
-        for code in codes or self.timings:
-            partners = list(other.timings.get(code, ()))
-            for timing in self.timings[code]:
-                partner = next((partner for partner in partners if timing.agrees_with(partner)), None)
-                if partner:
-                    partners.remove(partner)
-                    shared_ns.append(timing.median_ns)
-                else:
-                    own_ns.append(timing.median_ns)
-        return sorted(shared_ns), sorted(own_ns)
-
-    def sub_block_marks(self) -> set[str]:
-        """Kernels that come twice, alike and well apart, as the norms before attention and the MLP do."""
-        marks = set()
-        for code, count in self.counts.items():
-            apart = self.text.rfind(code) - self.text.find(code)
-            if count == 2 and 3 <= apart <= len(self.text) - 3 and Timing.agrees_with(*self.timings[code]):
-                marks.add(code)
-        return marks
-
-
-def pieces_between(sequence: Sequence, positions: list[int]) -> list[Piece]:
-    texts = [sequence.text[left:right] for left, right in pairwise(positions)]
-    starts = defaultdict(list)
-    for text, start in zip(texts, positions, strict=False):
-        starts[text].append(start)
-    pieces = {text: Piece(sequence, text, text_starts) for text, text_starts in starts.items()}
-    return [pieces[text] for text in texts]
+    def _work(self, span: range) -> dict[str, list[int]]:
+        """The distinct durations of each name."""
+        found: dict[str, list[int]] = {}
+        for at in span:
+            if self.codes[at] in self.alphabet.work:
+                times, ns = found.setdefault(self.codes[at], []), self.duration_ns(at)
+                if not any(_agree(ns, other) for other in times):
+                    times.append(ns)
+        return found
 
 
-def neighbours_resemble(pieces: list[Piece]) -> bool:
-    pairs = Counter(pairwise(pieces))
-    sizes = {pair: count * (len(pair[0].text) + len(pair[1].text)) for pair, count in pairs.items()}
-    alike = [pair for pair in pairs if _alike(*pair)]
-    return (
-        bool(alike)
-        and sum(pairs[pair] for pair in alike) >= _SHARE_OF_NEIGHBOURS * pairs.total()
-        and sum(sizes[pair] for pair in alike) >= _SHARE_OF_NEIGHBOURS * sum(sizes.values())
-    )
-
-
-def _alike(first: Piece, second: Piece) -> bool:
-    # An eager norm is half a dozen kernels, which make any two parts of a layer look alike.
-    if (first.work & second.work).total() < 2:
-        return False
-    if first.counts == second.counts:
-        return len(first.counts) > 1
-    if len(first.counts.keys() & second.counts.keys()) < 3:
-        return False
-    lighter, heavier = sorted((first, second), key=lambda piece: piece.total_ns)
-    shared_ns, own_ns = lighter.compared_with(heavier, lighter.work)
-    if len(shared_ns) < 2 or 6 * sum(shared_ns) < sum(own_ns):
-        return False
-    # Attention over a long context or the experts may dwarf all else, but not three kernels at once.
-    if 5 * shared_ns[-1] < sorted(timing.median_ns for timing in heavier.in_order)[-3:][0]:
-        return False
-    return (
-        _near_identical(lighter, heavier)
-        or _share_a_sub_block(lighter, heavier)
-        or _differ_in_one_place(lighter, heavier)
-    )
-
-
-def _differ_in_one_place(lighter: Piece, heavier: Piece) -> bool:
-    """As when only the attention differs. The rest holds three matrix products, where a half of a layer has two."""
-    opening = _common_start(lighter.text, heavier.text)
-    closing = _common_start(lighter.text[opening:][::-1], heavier.text[opening:][::-1])
-    pairs = [(lighter.in_order[at], heavier.in_order[at]) for at in range(-closing, opening)]
-    shared_ns = [own.median_ns for own, theirs in pairs if own.median_ns and own.agrees_with(theirs)]
-    return _matrix_products(shared_ns) >= 3 and sum(shared_ns) >= 0.4 * lighter.total_ns
-
-
-def light_kernel_ns(durations_ns: list[int]) -> int:
-    return sorted(durations_ns)[len(durations_ns) // 4] if durations_ns else 0
-
-
-def _matrix_products(durations_ns: list[int]) -> int:
-    light_ns = light_kernel_ns(durations_ns)
-    return sum(time_ns >= 3 * light_ns > 0 for time_ns in durations_ns)
-
-
-def _common_start(first: str, second: str) -> int:
-    return sum(takewhile(bool, map(eq, first, second)))
-
-
-def _near_identical(lighter: Piece, heavier: Piece) -> bool:
-    """As with sliding and full attention. The halves of a layer share only their light kernels."""
-    shorter, longer = sorted((len(lighter.text), len(heavier.text)))
-    shared = lighter.counts & heavier.counts
-    if len(shared) < 4 or shared.total() < 0.8 * shorter or shared.total() < 0.6 * longer:
-        return False
-    for piece, other, least in ((lighter, heavier, 0.5), (heavier, lighter, 0.15)):
-        shared_ns, own_ns = piece.compared_with(other)
-        if not shared_ns or sum(shared_ns) < least * piece.total_ns:
-            return False
-        # One kernel, such as attention over a long context, may outweigh all the rest; but the rest must
-        # then have matrix work of its own, and not be just the even, light kernels of a norm.
-        has_heavy_work = shared_ns[-1] >= 4 * median(shared_ns) or 2 * shared_ns[-1] >= max(own_ns, default=0)
-        if not has_heavy_work or sum(shared_ns) < 0.7 * (piece.total_ns - max(own_ns, default=0)):
-            return False
-    # A layer has more than two matrix products. A half has two, which one kernel may run at the same speed.
-    return _matrix_products(shared_ns) not in (1, 2)
-
-
-def _share_a_sub_block(lighter: Piece, heavier: Piece) -> bool:
-    """As when dense and MoE layers take turns: each has two sub-blocks, and one of the two is the same."""
-    once = [
-        code
-        for code, count in lighter.counts.items()
-        if count == heavier.counts[code] == 1 and lighter.timings[code][0].agrees_with(heavier.timings[code][0])
-    ]
-    if not (once_ns := list(map(lighter.time_ns, once))):
-        return False
-    shared_ns, own_ns = lighter.compared_with(heavier)
-    heaviest_ns = max(shared_ns + own_ns)
-    # Halves share a norm and a sum. Two substantial kernels of the same name and length are matrix work.
-    least_ns = max(2 * min(filter(None, once_ns), default=heaviest_ns), heaviest_ns / 10)
-    substantial = sum(lighter.time_ns(code) >= least_ns and not lighter.is_plain(code) for code in once)
-    busiest = max(lighter.counts, key=lighter.time_ns)
-    one_name_for_all = min(lighter.counts[busiest], heavier.counts[busiest]) > 1  # then `once` holds no GEMM
-    if len(once) >= 4 and substantial > 1 and not one_name_for_all:
-        return True
-    if not lighter.sub_block_marks() & heavier.sub_block_marks():
-        return len(once_ns) >= 4 and max(once_ns) >= max(heaviest_ns, 3 * median(shared_ns))
-    if len(once_ns) >= 3 and max(once_ns) * len(lighter.text) >= lighter.total_ns:
-        return sum(once_ns) >= 0.15 * lighter.total_ns
-    # Where one name serves every GEMM, the shared sub-block shows only in their durations.
-    return len(shared_ns) >= 5 and 4 * shared_ns[-2] >= heaviest_ns and sum(shared_ns) >= 0.4 * lighter.total_ns
+def _agree(first_ns: int, second_ns: int) -> bool:
+    return max(first_ns, second_ns) <= _SAME_DURATION * min(first_ns, second_ns) + _JITTER_NS

@@ -1,0 +1,162 @@
+"""The table of checks. Each takes a sighting and its peers, and gives a fault or nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, takewhile
+from operator import xor
+
+from layertrack.evidence.cadence.faults import Code, Fault
+from layertrack.evidence.cadence.losses import unexplained_idle_ns
+from layertrack.evidence.cadence.runs import outside
+from layertrack.evidence.cadence.sighting import Sighting
+from layertrack.evidence.chain import REPLAY
+
+_LAYER_NAMES = 3  # so many of the layers' work names, beyond foreign ones, are the neighbouring pass
+_LOST_AT_THE_START = 2  # launches; with more, what seems to be the embedding may be the rest of a layer
+_MOST_DRAFT_STEPS = 8
+_HEAD_NAMES = 3  # an embedding, a head and a sampler at the least
+_PAIRED_NAMES = 3  # in the two ends together, or more in one where the capture cuts the other
+
+
+@dataclass(frozen=True)
+class Peers:
+    """What a sighting is held against."""
+
+    same_model: list[Sighting]
+    other_layers: Collection[tuple[frozenset[str], frozenset[str]]]  # of the main stacks: one layer's work, all names
+
+    @cached_property
+    def depths(self) -> Counter[int]:
+        return Counter(own.reading.depth for own in self.same_model if own.start_shown_by and own.end_shown_by)
+
+    @cached_property
+    def sizes(self) -> Counter[int]:
+        return Counter(own.edges[-1] - own.edges[0] for own in self.same_model)
+
+    @cached_property
+    def doubled_depths(self) -> set[int]:
+        """Lost kernels can spoil the pairs around one sighting, but not around its equals."""
+        return {own.reading.depth for own in self.same_model if _opens_and_closes_twice(own)}
+
+
+def start_is_shown(own: Sighting, _: Peers) -> Fault | None:
+    return None if own.start_shown_by else Fault(Code.NO_START)
+
+
+def end_is_shown(own: Sighting, _: Peers) -> Fault | None:
+    return None if own.end_shown_by else Fault(Code.NO_END)
+
+
+def no_layer_lies_beside_it(own: Sighting, _: Peers) -> Fault | None:
+    if not (beside := own.reading.layer_work_beside):
+        return None
+    is_cut_replay = own.frame.closed_by == REPLAY and own.frame.start + beside.stop == own.frame.end
+    return Fault(Code.LOST_IN_REPLAY if is_cut_replay else Code.LAYER_BESIDE)
+
+
+def no_layer_holds_two(own: Sighting, _: Peers) -> Fault | None:
+    """Then its mark skips the layers of another kind."""
+    usual = own.reading.usual
+    closing = usual[len(usual) // 2 :]
+    holds_two = usual.count(closing) == 1 and any(layer.count(closing) > 1 for layer in set(own.reading.layers))
+    return Fault(Code.SKIPS_LAYERS) if holds_two else None
+
+
+def no_launches_are_lost(own: Sighting, _: Peers) -> Fault | None:
+    """A few lost kernels hide no layer. They leave the numbers sure, and the guide in doubt."""
+    reading, chain = own.reading, own.chain
+    if own.frame.opened_by == REPLAY:
+        return None
+    before, after = (len(list(takewhile(reading.vocabulary.__contains__, side))) + 1 for side in reading.beside)
+    first, last = own.frame.start + reading.marks[0] - before, own.frame.start + reading.marks[-1] + after
+    lost = chain.lost_between(min(first, own.edges[0] - 1), max(last, own.edges[-1]))
+    hides_a_layer = 2 * len(lost) >= len(reading.usual) or any("Graph" in call.name for call in lost)
+    hides_the_start = len(chain.lost_between(first, own.edges[0])) > _LOST_AT_THE_START
+    return Fault(Code.LOST_LAUNCHES, len(lost)) if hides_a_layer or hides_the_start else None
+
+
+def no_pause_hides_a_layer(own: Sighting, peers: Peers) -> Fault | None:
+    """A pass that only stalled has as many kernels as another, unless the pause could hide a whole pass."""
+    idle_ns = unexplained_idle_ns(own)
+    only_stalled = peers.sizes[own.edges[-1] - own.edges[0]] > 1 and (
+        own.frame.opened_by == REPLAY or 3 * idle_ns < own.wall_ns
+    )
+    return Fault(Code.IDLE, idle_ns // 1000) if idle_ns and not only_stalled else None
+
+
+def is_one_batch(own: Sighting, peers: Peers) -> Fault | None:
+    return Fault(Code.TWO_BATCHES) if own.reading.depth in peers.doubled_depths else None
+
+
+def is_no_draft(own: Sighting, peers: Peers) -> Fault | None:
+    """A draft model's step is one of the target's layers with an embedding and a head."""
+    names = frozenset(own.reading.usual)
+    is_draft = own.reading.depth <= _MOST_DRAFT_STEPS and any(
+        layer <= names and len(names - stack) > _HEAD_NAMES for layer, stack in peers.other_layers
+    )
+    return Fault(Code.DRAFT_STEPS) if is_draft else None
+
+
+def is_not_cut_short(own: Sighting, peers: Peers) -> Fault | None:
+    """One deeper pass may be another tower's, unless it is deeper by just one layer or this one touches an edge."""
+    depth, size = own.reading.depth, len(own.reading.usual)
+    deeper = Counter({other: count for other, count in peers.depths.items() if other > depth})
+    is_at_an_edge = own.edges[0] < 2 * size or len(own.chain.text) - own.edges[-1] < 2 * size
+    if peers.depths[depth] == 1 and deeper and (is_at_an_edge or deeper.total() > 1 or deeper[depth + 1]):
+        return Fault(Code.CUT_SHORT, deeper.most_common(1)[0][0])
+    return None
+
+
+# In the order in which they best explain a pass. The depth itself, the second rule of evidence, is for `stacks`.
+CHECKS: list[Callable[[Sighting, Peers], Fault | None]] = [
+    # Nothing of another pass lies between its layers.
+    is_one_batch,
+    is_no_draft,
+    # Its start is shown.
+    start_is_shown,
+    # Every layer is seen.
+    no_launches_are_lost,
+    end_is_shown,
+    no_layer_lies_beside_it,
+    no_layer_holds_two,
+    no_pause_hides_a_layer,
+    is_not_cut_short,
+]
+
+
+def first_fault(own: Sighting, peers: Peers) -> Fault | None:
+    return next(filter(None, (check(own, peers) for check in CHECKS)), None)
+
+
+def _opens_and_closes_twice(own: Sighting) -> bool:
+    alphabet = own.chain.alphabet
+    ordinary = own.reading.vocabulary | alphabet.hand_overs  # one kernel both sends and receives
+    before, after = outside(own.chain.text, tuple(own.frame.start + mark for mark in own.reading.marks))
+    layer_work = own.reading.vocabulary & alphabet.work
+    lead, tail = (_foreign_work(side, ordinary, layer_work) for side in (before[::-1], after))
+    if lead and lead[0] in tail and lead[0] in alphabet.work:
+        tail = tail[: tail.index(lead[0])]  # the next pass opens there, and a draft model's repeats this one's head
+    paired = _paired_names(lead), _paired_names(tail)
+    return (min(paired) > 0 and sum(paired) >= _PAIRED_NAMES) or (not (lead and tail) and max(paired) > _PAIRED_NAMES)
+
+
+def _foreign_work(outward: str, ordinary: frozenset[str], layer_work: frozenset[str]) -> list[str]:
+    """Up to where the neighbouring pass's layers are."""
+    foreign: list[str] = []
+    met: set[str] = set()
+    for code in outward:
+        if code not in ordinary:
+            foreign.append(code)
+        elif foreign and code in layer_work and len(met := met | {code}) >= _LAYER_NAMES:
+            break
+    return foreign
+
+
+def _paired_names(outward: list[str]) -> int:
+    """How many names there are up to the last point at which each has come an even number of times."""
+    unpaired = accumulate(({code} for code in outward), xor)
+    return max((len(set(outward[:count])) for count, odd in enumerate(unpaired, 1) if not odd), default=0)

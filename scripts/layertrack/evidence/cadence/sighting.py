@@ -1,0 +1,78 @@
+"""A reading at its place in the trace, with what shows its two ends."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from layertrack.evidence.cadence.reading import Reading
+from layertrack.evidence.chain import Chain, Frame
+from layertrack.trace.index import GpuEvent, Scope
+
+_SAME_MODEL_SHARE = 0.6  # of a reading's work names; a change of batch size renames a GEMM or two
+
+
+@dataclass(frozen=True, eq=False)
+class Sighting:
+    chain: Chain
+    frame: Frame
+    reading: Reading
+
+    @cached_property
+    def edges(self) -> list[int]:
+        return [self.frame.start + edge for edge in self.reading.edges]
+
+    @property
+    def first_mark(self) -> GpuEvent:
+        return self.chain.kernels[self.frame.start + self.reading.marks[0]]
+
+    def has_a_mark_in(self, work: Collection[GpuEvent]) -> bool:
+        return any(self.chain.kernels[self.frame.start + mark] in work for mark in self.reading.marks)
+
+    @property
+    def span_ns(self) -> tuple[int, int]:
+        return self.chain.kernels[self.edges[0]].start_ns, self.chain.kernels[self.edges[-1] - 1].end_ns
+
+    @property
+    def wall_ns(self) -> int:
+        return self.span_ns[1] - self.span_ns[0]
+
+    @cached_property
+    def start_shown_by(self) -> str | None:
+        if not self.reading.vocabulary.issuperset(self.reading.beside[0]):
+            return "non-layer work before it"
+        return self.frame.opened_by or self._model_call(self.edges[0] - 1)
+
+    @cached_property
+    def end_shown_by(self) -> str | None:
+        if not self.reading.vocabulary.issuperset(self.reading.beside[1]):
+            return "non-layer work after it"
+        return self.frame.closed_by or self._model_call(self.edges[-1] + len(self.reading.usual) // 2)
+
+    def _model_call(self, outside: int) -> str | None:
+        first, last, other = map(self._call_at, (self.edges[0], self.edges[-1] - 1, outside))
+        return "a call of the model" if first and first is last and first is not other else None
+
+    def _call_at(self, position: int) -> Scope | None:
+        launch = self.chain.kernels[position].launch if 0 <= position < len(self.chain.kernels) else None
+        return self.chain.host.threads[launch.thread].models.at(launch.start_ns) if launch else None
+
+
+def by_model(sightings: Iterable[Sighting]) -> list[list[Sighting]]:
+    """Grouped by their layers' kernels. A pass that was cut short joins the longer ones that have its kernels."""
+    models: list[list[Sighting]] = []
+    model_of_name: dict[str, int] = {}
+    model_of: dict[frozenset[str], int] = {}
+    for own in sorted(sightings, key=lambda own: -own.reading.depth):
+        if (vocabulary := own.reading.vocabulary) not in model_of:
+            work = vocabulary & own.chain.alphabet.work
+            votes = Counter(model_of_name[name] for name in work if name in model_of_name)
+            model, shared = max(votes.items(), key=lambda vote: vote[1], default=(0, 0))
+            model_of[vocabulary] = model if shared >= _SAME_MODEL_SHARE * len(work) > 0 else len(models)
+            models += [[]] * (model_of[vocabulary] == len(models))
+            for name in work:
+                model_of_name.setdefault(name, model_of[vocabulary])
+        models[model_of[vocabulary]].append(own)
+    return models

@@ -1,0 +1,140 @@
+"""All that the order of one GPU's kernels shows, before any depth is held against it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import pairwise
+
+from layertrack.evidence.cadence.checks import Peers, first_fault
+from layertrack.evidence.cadence.direction import Direction, directions
+from layertrack.evidence.cadence.faults import Code, Fault
+from layertrack.evidence.cadence.likeness import Text
+from layertrack.evidence.cadence.pattern import readings_by_pattern
+from layertrack.evidence.cadence.reading import Reading
+from layertrack.evidence.cadence.sighting import Sighting, by_model
+from layertrack.evidence.cadence.weighing import readings_in
+from layertrack.evidence.chain import Chain, Outline
+from layertrack.evidence.depth import Depth
+from layertrack.evidence.model import Pass, short_name
+
+_MAIN_STACKS = 4  # the heaviest, which a draft model may imitate
+_TRIFLE_SHARE = 0.01  # of the longest stack's time; input preparation has short loops of its own
+_DRAFT_SHARE = 0.7  # of a layer's work names; a draft model has smaller GEMMs
+_MOST_LANDMARKS = 6
+
+
+class Survey:
+    def __init__(self, chain: Chain, depths: Collection[Depth] = (), labelled: Collection[Pass] = ()) -> None:
+        """`depths` serve only for their layer kinds. `labelled` passes are not in the chain."""
+        self.chain = chain
+        self.sightings = _without_loops(list(_sightings(chain, depths)))
+        self.models = by_model(self.sightings)
+        self.directions = directions(self.models)
+        other_layers = self._layers_of_main_stacks(labelled)
+        self.faults: dict[Sighting, Fault | None] = {}
+        for model in self.models:
+            peers = Peers(model, other_layers)
+            for own in model:
+                unsure = Fault(Code.MAY_BE_BACKWARD) if self.directions[own] is Direction.UNSURE else None
+                self.faults[own] = first_fault(own, peers) or unsure
+
+    def _layers_of_main_stacks(self, labelled: Collection[Pass]) -> set[tuple[frozenset[str], frozenset[str]]]:
+        alphabet = self.chain.alphabet
+        forward = [
+            own for own in self.sightings if self.directions[own] is Direction.FORWARD and not own.reading.has_a_rival
+        ]
+        heaviest = {own.reading.vocabulary: own for own in sorted(forward, key=lambda own: own.wall_ns)[::-1]}
+        stacks = [set(map(frozenset, own.reading.layers)) for own in list(heaviest.values())[:_MAIN_STACKS]]
+        for found in {(found.stack, found.phase): found for found in labelled}.values():
+            names = ([event.name for event in layer.work if event.category == "kernel"] for layer in found.layers)
+            stacks.append({frozenset(alphabet.codes.get(name, name) for name in layer) for layer in names})
+        return {
+            (work, frozenset().union(*layers))
+            for layers in stacks
+            for layer in layers
+            if len(work := frozenset(code for code in layer if code in alphabet.work or code not in alphabet.names)) > 1
+        }
+
+    def outlines(self) -> list[Outline]:
+        return [
+            Outline(
+                own.edges,
+                own.reading.uncertain_kernels,
+                not self.faults[own],
+                self.directions[own] is Direction.BACKWARD,
+            )
+            for own in self.sightings
+        ]
+
+    def whole(self) -> list[Sighting]:
+        return [own for own in self.sightings if not self.faults[own] and self.directions[own] is Direction.FORWARD]
+
+    def pass_of(self, own: Sighting, depth: Depth) -> Pass:
+        chain, names = self.chain, landmarks(own.reading)
+        evidence = (
+            f"depth {depth.layers} from {depth.source}; start shown by {own.start_shown_by}, end by {own.end_shown_by}"
+        )
+        return Pass(
+            chain.gpu.pid,
+            depth.stack,
+            "cadence",
+            chain.layers_between(own.edges),
+            depth.layers,
+            evidence + f"; {len(names)} kernels recur in step with the layers" * (len(names) > 1),
+            chain.host.phase_of(own.first_mark.launch),
+            landmarks=names[:_MOST_LANDMARKS],
+            uncertain_kernels=own.reading.uncertain_kernels,
+        )
+
+    def short_passes_between(self, labelled: list[Sighting]) -> bool:
+        """Whether a layer's work runs between each two passes, as a draft model's does."""
+        chain = self.chain
+        between = {
+            (earlier.reading, chain.text[earlier.edges[-1] : later.edges[0]]) for earlier, later in pairwise(labelled)
+        }
+        return bool(between) and all(
+            any(
+                len(work.intersection(text)) >= _DRAFT_SHARE * len(work)
+                for work in map(chain.alphabet.work.intersection, set(reading.layers))
+            )
+            for reading, text in between
+        )
+
+
+def landmarks(reading: Reading) -> list[str]:
+    """The kernels that come equally often in every inner layer: work first, and those that come once first."""
+    alphabet = reading.text.alphabet
+    first, *others = map(Counter, dict.fromkeys(reading.layers[1:-1]))
+    in_step = [code for code, count in first.items() if all(other[code] == count for other in others)]
+    in_step.sort(key=lambda code: (code not in alphabet.work, first[code]))
+    return list(dict.fromkeys(short_name(alphabet.names[code], 48) for code in in_step))
+
+
+def _sightings(chain: Chain, depths: Collection[Depth]) -> Iterator[Sighting]:
+    known: dict[tuple[str, bool], list[Reading]] = {}
+    for frame in chain.frames:
+        key = codes, has_hard_ends = chain.text[frame.start : frame.end], bool(frame.opened_by and frame.closed_by)
+        if key not in known:
+            text = Text(codes, chain.kernels[frame.start : frame.end], chain.alphabet, frame.is_backward)
+            known[key] = readings_in(text, has_hard_ends=has_hard_ends)
+            for depth in (depth for depth in depths if depth.kinds):
+                known[key] = _with_pattern(known[key], text, depth)
+        yield from (Sighting(chain, frame, reading) for reading in known[key])
+
+
+def _with_pattern(readings: list[Reading], text: Text, depth: Depth) -> list[Reading]:
+    """A pattern explains what would otherwise be fewer, longer layers. It never overrules a reading with more."""
+    if any(reading.depth >= depth.layers for reading in readings) or not (found := readings_by_pattern(text, depth)):
+        return readings
+    apart = (r for r in readings if all(r.marks[-1] < own.edges[0] or r.marks[0] >= own.edges[-1] for own in found))
+    return sorted([*found, *apart], key=lambda reading: reading.edges[0])
+
+
+def _without_loops(sightings: list[Sighting]) -> list[Sighting]:
+    """Beside layers that show a norm or attention, a lighter repeat with neither is an optimiser's or the like."""
+    shown = {
+        own for own in sightings if "norm" in own.reading.signs or own.chain.alphabet.attention & own.reading.vocabulary
+    }
+    longest_ns, shown_ns = (max((own.wall_ns for own in group), default=0) for group in (sightings, shown))
+    return [own for own in sightings if own in shown or own.wall_ns > max(shown_ns, _TRIFLE_SHARE * longest_ns)]

@@ -1,0 +1,249 @@
+"""One GPU's kernels in time order, as a text with one character for each kernel name, cut into frames.
+
+Slicing, counting and comparing then run at C speed, and equal passes are recognised by their text.
+A frame is a stretch that no pass crosses, by hard evidence: steps, graph replays, autograd and labelled work.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby, pairwise
+from operator import attrgetter
+from statistics import median
+
+from layertrack.evidence import names
+from layertrack.evidence.host import Host, Spans, launches_kernels, step_phase
+from layertrack.evidence.model import Layer, is_communication
+from layertrack.trace.index import Gpu, GpuEvent, Launch, Row, RowId, Scope
+
+FEWEST_LAYERS = 3  # two of anything are no repeat
+STEP, REPLAY = "a step", "a whole graph replay"
+_REPEATING_SHARE = 0.6  # of a replay's work, if it holds a stack; the rest is its embedding, head and odd layers
+_EAGER_ATTENTION_REACH = 4  # kernels between two graphs of a piecewise pass: a cache write or two, then attention
+_start_of, _end_of = attrgetter("start_ns"), attrgetter("end_ns")
+
+
+@dataclass(frozen=True)
+class Frame:
+    start: int
+    end: int
+    opened_by: str | None  # STEP or REPLAY; None where the frame may have begun in the middle of a pass
+    closed_by: str | None
+    is_backward: bool = False
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Layers as cadence sees them, by position in the chain. Their count is no evidence of a depth."""
+
+    edges: Sequence[int]  # each layer's first kernel, then the end
+    uncertain_kernels: int
+    is_whole: bool
+    is_backward: bool
+
+    @property
+    def depth(self) -> int:
+        return len(self.edges) - 1
+
+
+class Alphabet:
+    """Each kernel name's character, and the sets of characters whose names hint at a role."""
+
+    def __init__(self, kernel_names: Collection[str]) -> None:
+        self.codes = {name: chr(number) for number, name in enumerate(kernel_names)}
+        self.names = {code: name for name, code in self.codes.items()}
+        self.norms, self.normalising = self._named(names.NORM), self._named(names.NORMALISES)
+        self.attention, self.pointwise = self._named(names.ATTENTION), self._named(names.POINTWISE)
+        self.samplers, self.hand_overs = self._named(names.SAMPLER), self._named(names.HAND_OVER)
+        self.gradients, self.mixers = self._named(names.GRADIENT), self.attention | self._named(names.RECURRENCE)
+        self.communication = frozenset(code for name, code in self.codes.items() if is_communication(name))
+        # Work is what tells one block from another: matrix products, attention and the like.
+        self.work = frozenset(self.names.keys() - self.norms - self.pointwise - self.communication)
+
+    def _named(self, pattern: re.Pattern[str]) -> frozenset[str]:
+        return frozenset(code for name, code in self.codes.items() if pattern.search(name))
+
+
+class Chain:
+    def __init__(self, gpu: Gpu, host: Host, taken: Collection[GpuEvent] = ()) -> None:
+        """`taken` work is labelled already, and is left out."""
+        self.gpu, self.host = gpu, host
+        self.kernels: list[GpuEvent] = []
+        self.draft_steps: set[Scope] = set()
+        kernels = [event for event in gpu.work if event.category == "kernel"]
+        self.bystanders = _bystanders(kernels)
+        if (aside := _side_streams(kernels)) or self.bystanders:
+            kernels = [kernel for kernel in kernels if kernel.stream not in aside and kernel not in self.bystanders]
+        self.host_frames = self._cut_by_the_host(kernels, taken)
+        kernel_names = list(map(attrgetter("name"), self.kernels))
+        self.alphabet = Alphabet(dict.fromkeys(kernel_names))
+        self.text = "".join(map(self.alphabet.codes.__getitem__, kernel_names))
+        self.frames = [part for frame in self.host_frames for part in self._cut_at_replays(frame)]
+
+    def _cut_by_the_host(self, kernels: list[GpuEvent], taken: Collection[GpuEvent]) -> list[Frame]:
+        optimisers = {
+            row: Spans((s.start_ns, s.end_ns, s) for s in own.thread.scopes if s.name.startswith("Optimizer.step"))
+            for row, own in self.host.threads.items()
+        }
+        openings: list[tuple[int, Scope | None, bool]] = []  # each frame's start, step and direction
+        step, is_divided = None, True
+        for launch, group in groupby(kernels, key=attrgetter("launch")):
+            is_backward = is_other_work = False
+            if launch:
+                thread = self.host.threads[launch.thread]
+                is_backward = thread.backward.at(launch.start_ns) is not None
+                if (own_step := thread.steps.at(launch.start_ns)) and own_step is not step:
+                    step, is_divided = own_step, True
+                if own_step and "draft" in (step_phase(own_step.name) or ""):
+                    self.draft_steps.add(own_step)
+                is_other_work = own_step in self.draft_steps or bool(optimisers[launch.thread].at(launch.start_ns))
+            for is_taken, part in groupby(group, key=taken.__contains__) if taken else [(False, group)]:
+                own = list(part)
+                turns = bool(openings) and is_backward != openings[-1][2]
+                if (turns or is_other_work) and is_communication(own[0].name) and len(own) == 1:
+                    continue  # a gradient's or a parameter's exchange, which runs on beside the next pass
+                if is_taken or is_other_work:
+                    is_divided = True
+                    continue
+                if is_divided or turns:
+                    openings.append((len(self.kernels), step, is_backward))
+                    is_divided = False
+                self.kernels += own
+        return self._frames(openings)
+
+    def _frames(self, openings: list[tuple[int, Scope | None, bool]]) -> list[Frame]:
+        padded, frames = [(0, None, False), *openings, (len(self.kernels), None, False)], []
+        for (_, before, _), (start, step, is_backward), (end, after, _) in zip(
+            padded, padded[1:], padded[2:], strict=False
+        ):
+            last = self.kernels[end - 1].launch
+            ends_in_its_step = last and self.host.threads[last.thread].steps.at(last.start_ns)
+            opened_by = STEP if step and step is not before else None
+            closed_by = STEP if step is not after and (after or ends_in_its_step) else None
+            frames.append(Frame(start, end, opened_by, closed_by, is_backward))
+        return frames
+
+    def replays(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """All kernels of one graph replay share their launch's correlation id."""
+        for correlation, group in groupby(map(attrgetter("correlation"), self.kernels[start:end])):
+            first, start = start, start + len(list(group))
+            if correlation and start - first > 1:
+                yield first, start
+
+    def _cut_at_replays(self, frame: Frame) -> Iterator[Frame]:
+        rest = frame
+        for start, end in self.replays(frame.start, frame.end):
+            if self._holds_a_stack(start, end):
+                if start > rest.start:
+                    yield replace(rest, end=start, closed_by=None)
+                opened_by = REPLAY if start or self.kernels[0].launch else None
+                is_whole = end < len(self.kernels) or self._capture_outlasts(start, end)
+                yield Frame(start, end, opened_by, REPLAY if is_whole else None, frame.is_backward)
+                rest = replace(rest, start=end, opened_by=None)
+        if rest.end > rest.start:
+            yield rest
+
+    def _holds_a_stack(self, start: int, end: int) -> bool:
+        """Other graphs are pieces of a pass: one layer each, or what lies between two eager attention kernels."""
+        alphabet, counts = self.alphabet, Counter(self.text[start:end])
+        work = [count for code, count in counts.items() if code in alphabet.work]
+        repeating = [count for count in work if count >= FEWEST_LAYERS]
+        if len(repeating) < 2 or sum(repeating) < _REPEATING_SHARE * sum(work):
+            return False
+        if attention := [counts[code] for code in alphabet.attention.intersection(counts)]:
+            return sum(attention) >= FEWEST_LAYERS
+        beside = (
+            self.text[max(start - _EAGER_ATTENTION_REACH, 0) : start] + self.text[end : end + _EAGER_ATTENTION_REACH]
+        )
+        return median(work) >= FEWEST_LAYERS and alphabet.attention.isdisjoint(beside)
+
+    def _capture_outlasts(self, start: int, end: int) -> bool:
+        """The capture's last replay is whole if the host waited for it, or if an earlier one was the same."""
+        waited_until_ns = self.host.index.synchronized_until_ns.get(self.gpu.host_pid or 0, 0)
+        earlier = (self.text[a:b] for a, b in self.replays(0, start) if b - a == end - start)
+        return waited_until_ns >= self.kernels[-1].end_ns or self.text[start:end] in earlier
+
+    def frame_at(self, position: int) -> Frame:
+        return self.frames[bisect_right(self.frames, position, key=attrgetter("start")) - 1]
+
+    def position_at(self, time_ns: int) -> int:
+        return bisect_left(self.kernels, time_ns, key=_start_of)
+
+    @cached_property
+    def empty_launches(self) -> dict[Row, list[Launch]]:
+        """Launches whose kernels the profiler did not record."""
+        return {
+            row: [call for call in thread.launches if not call.work and launches_kernels(call.name)]
+            for row, thread in self.host.index.threads.items()
+        }
+
+    def lost_between(self, left: int, right: int) -> list[Launch]:
+        """The empty launches between two positions, either of which may be off the end."""
+        first, last = (self.kernels[at].launch if 0 <= at < len(self.kernels) else None for at in (left, right))
+        known = first or last
+        if not known or (not first and left >= 0) or (not last and right < len(self.kernels)):
+            return []
+        lost = self.empty_launches[known.thread]
+        start = bisect_left(lost, first.start_ns, key=_start_of) if first else 0
+        return lost[start : bisect_left(lost, last.start_ns, key=_start_of) if last else None]
+
+    def layers_between(self, edges: Sequence[int]) -> list[Layer]:
+        """Copies and side streams' kernels go to the layer in which they start."""
+        kernels, work = self.kernels, self.gpu.work
+        end_ns = last_end_ns = max(map(_end_of, kernels[edges[-2] : edges[-1]]))
+        if edges[-1] < len(kernels):
+            last_end_ns = min(last_end_ns, kernels[edges[-1]].start_ns)
+        times_ns = [kernels[edge].start_ns for edge in edges[:-1]]
+        times_ns.append(max(last_end_ns, kernels[edges[-1] - 1].start_ns + 1))
+        cuts = [bisect_left(work, time_ns, key=_start_of) for time_ns in times_ns]
+        layers = []
+        for number, (first, end) in enumerate(pairwise(cuts)):
+            own = (
+                [event for event in work[first:end] if event not in self.bystanders]
+                if self.bystanders
+                else work[first:end]
+            )
+            own = own or kernels[edges[number] : edges[number + 1]]
+            layers.append(Layer(number, times_ns[number], max(map(_end_of, own)), own))
+        layers[-1].end_ns = end_ns
+        return layers
+
+
+def _bystanders(kernels: list[GpuEvent]) -> set[GpuEvent]:
+    """Work of another launch that ran during a graph replay, such as the next batch's preparation, on any stream."""
+    ids = list(map(attrgetter("correlation"), kernels))
+    sizes = {correlation: size for correlation, size in Counter(ids).items() if correlation and size > 1}
+    last = {correlation: at for at, correlation in enumerate(ids) if correlation in sizes}
+    found: set[GpuEvent] = set()
+    at = 0
+    while last and at < len(ids):
+        own = ids[at]
+        end = last.pop(own, at) + 1
+        size = sizes.get(own, 1)
+        if end - at > 2 * size:  # an id that is spread so thinly is a fault of the record, and no replay
+            end = at + 1
+        elif end - at > size:
+            found.update(k for k in kernels[at:end] if k.correlation != own and last.get(k.correlation, at) < end)
+        at = end
+    return found
+
+
+def _side_streams(kernels: list[GpuEvent]) -> set[RowId]:
+    """Small streams that mostly run beside the main one fall between its kernels in no fixed order."""
+    counts = Counter(map(attrgetter("stream"), kernels))
+    most = max(counts.values(), default=0)
+    if len(counts) < 2 or 2 * most < len(kernels):
+        return set()
+    overlaps: Counter[RowId] = Counter()
+    latest = kernels[0]
+    for kernel in kernels:
+        if kernel.start_ns < latest.end_ns and kernel.stream != latest.stream:
+            overlaps.update((kernel.stream, latest.stream))
+        if kernel.end_ns > latest.end_ns:
+            latest = kernel
+    return {stream for stream, count in counts.items() if 3 * count < most and 2 * overlaps[stream] >= count}
