@@ -29,7 +29,10 @@ def forged(trace, mark):
     ("script", "trace", "flags", "code"),
     [
         (LABEL, SCOPED, ["--check"], 0),
+        (LABEL, SCOPED, ["--num-layers", 9], 3),
         (LABEL, SCOPED, ["--layer-scope", "nothing", "--check"], 3),
+        (LABEL, REPLAYED, ["--check"], 3),
+        (LABEL, REPLAYED, ["--num-layers", 9], 3),
         (LABEL, REPLAYED, ["--num-layers", 4], 0),
         (COMPACT, REPLAYED, ["--max-gpu-lanes", 1], 3),
     ],

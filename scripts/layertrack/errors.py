@@ -13,8 +13,8 @@ class LayerTrackError(Exception):
     status = "error"
 
     def __init__(self, message: str | Sequence[str], details: dict[str, Any] | None = None) -> None:
-        """`message` is one line, or a list of lines."""
-        self.lines = [message] if isinstance(message, str) else list(message)
+        """`message` is one line, or a list of lines. A newline within a line came with a name, and stays text."""
+        self.lines = [line.replace("\n", "\\n") for line in ([message] if isinstance(message, str) else message)]
         super().__init__("\n".join(self.lines))
         self.details = details or {}
 
