@@ -93,7 +93,7 @@ def _too_many_at_once(gpu: Gpu, events: list[GpuEvent], limit: int, index: Trace
     return Refusal(
         [
             f"GPU {gpu.pid} runs {len(events)} events at once at {index.relative_ms(time_ns):,.3f} ms "
-            f"(ts {microsecond_text(time_ns)}), so {limit} {'lane' if limit == 1 else 'lanes'} would hide some:",
+            f"(ts {microsecond_text(time_ns)}), more than the {limit} that fit side by side:",
             *(f"  stream {event.stream}: {short_name(event.name)}" for event in events[:12]),
             f"Pass --max-gpu-lanes {needed} or more, or leave it off add_layer_track.py to label without compaction.",
         ]
