@@ -82,7 +82,9 @@ def test_one_block_a_layer(tmp_path, fields):
 
 def ran(kernels, *, first=0, stack="layers", method="cadence", ns=10):
     """One letter for each layer: the name of its kernel."""
-    work = [GpuEvent(at * ns, (at + 1) * ns, name, 0, 7, "kernel", at, 0, 0, 0, 0) for at, name in enumerate(kernels)]
+    work = [
+        GpuEvent(at * ns, (at + 1) * ns, name, 0, 7, "kernel", at, 0, 0, 0, 0, 0) for at, name in enumerate(kernels)
+    ]
     return Pass(0, stack, method, [Layer.around(first + at, [e]) for at, e in enumerate(work)], len(kernels), "")
 
 

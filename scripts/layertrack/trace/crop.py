@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 
 from layertrack.errors import DamagedTrace, LayerTrackError, NotAWorkerTrace
-from layertrack.trace.edits import Edits, Moves
+from layertrack.trace.edits import Edits
 from layertrack.trace.index import TraceIndex
 from layertrack.trace.indexer import ODD_EVENT
 from layertrack.trace.patch import Patch
@@ -30,10 +30,12 @@ def crop(index: TraceIndex, base: Base, edits: Edits, keep: Keep, on_progress: S
         removed.append(removed[-1] + end - start)
         at = end
     starts = [start for start, _ in holes]
-    moves, edits.moves = edits.moves, Moves()
-    for offset, place, inserts in moves:
-        if not (before := bisect_right(starts, offset)) or holes[before - 1][1] <= offset:
-            edits.moves.add(offset - removed[before], place, inserts)
+    shifted = (
+        (offset - removed[before], place, inserts)
+        for offset, place, inserts in edits.moves()
+        if not (before := bisect_right(starts, offset)) or holes[before - 1][1] <= offset
+    )
+    edits.runs_of_moves = [shifted]
     lost = removed[-1]
     return Base(
         patch.apply(base.chunks), base.events_end - lost, base.closing_brace - lost, base.size - lost, is_whole=False

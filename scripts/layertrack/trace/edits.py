@@ -5,40 +5,21 @@ from __future__ import annotations
 import json
 import re
 import zlib
-from array import array
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from operator import itemgetter
+from heapq import merge
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any
 
-from layertrack.trace.index import RowId
+from layertrack.trace.index import BoundFlows, GpuEvent, RowId
 from layertrack.trace.mend import LAST_BACKSLASH
 from layertrack.trace.places import Inserts, Place, inserts_for
 from layertrack.trace.times import microsecond_text
 
 Move = tuple[int, Place, Inserts]  # starts with the event's offset
-_REGION_BYTES = 1 << 20
 _ADDED_IN_A_BLOCK = 4000  # about a megabyte
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-
-
-class Moves:
-    """Comes out in the file's order. Held in columns and sorted a region at a time, so millions stay small."""
-
-    def __init__(self) -> None:
-        self._regions: defaultdict[int, tuple[array[int], list[Place], list[Inserts]]]
-        self._regions = defaultdict(lambda: (array("q"), [], []))
-
-    def add(self, offset: int, place: Place, inserts: Inserts) -> None:
-        offsets, places, all_inserts = self._regions[offset // _REGION_BYTES]
-        offsets.append(offset)
-        places.append(place)
-        all_inserts.append(inserts)
-
-    def __iter__(self) -> Iterator[Move]:
-        for region in sorted(self._regions):
-            yield from sorted(zip(*self._regions[region], strict=True), key=itemgetter(0))
 
 
 class AddedEvents:
@@ -67,14 +48,34 @@ class AddedEvents:
 
 class Edits:
     def __init__(self) -> None:
-        self.moves = Moves()
         self.added = AddedEvents()
+        # Each is in the file's order, and is worked out only as it is written: there may be millions of moves.
+        self.runs_of_moves: list[Iterator[Move]] = []
         self._inserts = cache(_inserts)
 
-    def move(
-        self, offset: int, place: Place, tid: int, old_pid: RowId, old_tid: RowId, layer: int | None = None
-    ) -> None:
-        self.moves.add(offset, place, self._inserts(tid, old_pid, old_tid, layer))
+    def move(self, events: Iterable[GpuEvent], tid: int, layer_of: Mapping[GpuEvent, int]) -> None:
+        inserts, layer = self._inserts, layer_of.get
+        # Sorted a page at a time, so that no whole offset is kept.
+        page_of = attrgetter("page_offset")
+        pages = groupby(sorted(events, key=page_of), key=page_of)
+        self.runs_of_moves.append(
+            chain.from_iterable(
+                sorted([(e.offset, e.place, inserts(tid, e.pid, e.stream, layer(e))) for e in page])
+                for _, page in pages
+            )
+        )
+
+    def move_flows(self, flows: BoundFlows, tid_of: Mapping[GpuEvent, int]) -> None:
+        """Each goes where its slice went."""
+        self.runs_of_moves.append(
+            (offset, place, self._inserts(tid_of[owner], owner.pid, owner.stream, None))
+            for offset, place, owner in zip(*flows, strict=True)
+            if owner and owner in tid_of
+        )
+
+    def moves(self) -> Iterable[Move]:
+        """In the file's order. They can be gone through once."""
+        return merge(*self.runs_of_moves)
 
     def add_slice(self, start_ns: int, end_ns: int, **fields: Any) -> None:
         times = f'"ts":{microsecond_text(start_ns)},"dur":{microsecond_text(end_ns - start_ns)}'

@@ -31,8 +31,10 @@ def bind_flows(slices: list[GpuEvent], flows: Flows) -> BoundFlows:
             bound.add(owner)
         elif starts_ns[at] == time_ns and slices[at].correlation == flow_id:
             owner = slices[at]
-        elif owner := _next_slice(slices, at) if binds_to_next else _enclosing_slice(slices, starts_ns, time_ns):
-            owner.has_flow_at_end |= time_ns == owner.end_ns
+        else:
+            owner = _next_slice(slices, at) if binds_to_next else _enclosing_slice(slices, starts_ns, time_ns)
+            if owner and time_ns == owner.end_ns:
+                owner.place = owner.place._replace(has_flow_at_end=True)
         owners.append(owner)
     return BoundFlows(flows.offsets, flows.places, owners)
 

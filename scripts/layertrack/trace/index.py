@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from layertrack.trace.spool import Spool
 RowId = int | str  # a pid or a tid
 Row = tuple[RowId, RowId]
 MODULE_PREFIX = "nn.Module: "
+_PAGE_BYTES = 1 << 14
+_OFFSETS_IN_PAGE = list(range(_PAGE_BYTES))
 
 
 @dataclass(slots=True, eq=False)
@@ -44,13 +47,27 @@ class GpuEvent:
     stream: RowId
     category: str  # kernel, copy, annotation, sync, guide or other
     correlation: object
-    offset: int
+    page_offset: int  # these two come from split_offset
+    offset_in_page: int
     place: Place
     start_error_ns: int  # how far Perfetto's rounding moves each end
     end_error_ns: int
     module_path: str | None = None
     launch: Launch | None = None
-    has_flow_at_end: bool = False
+
+    @property
+    def offset(self) -> int:
+        return self.page_offset + self.offset_in_page
+
+
+def split_offset(offset: int) -> tuple[int, int]:
+    """Two numbers that many events share take less memory than one number for each."""
+    return _page_offset(offset // _PAGE_BYTES), _OFFSETS_IN_PAGE[offset % _PAGE_BYTES]
+
+
+@lru_cache(2)
+def _page_offset(page: int) -> int:
+    return page * _PAGE_BYTES
 
 
 @dataclass(slots=True, eq=False)

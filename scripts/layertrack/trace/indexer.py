@@ -27,6 +27,7 @@ from layertrack.trace.index import (
     Scope,
     Thread,
     TraceIndex,
+    split_offset,
 )
 from layertrack.trace.launches import join_launches
 from layertrack.trace.places import PROVENANCE, place_of_size
@@ -265,7 +266,7 @@ class _Builder:
             tid,
             GPU_CATEGORIES.get(event.get("cat") or "", "other"),
             _correlation(args),
-            start,
+            *split_offset(start),
             place_of_size(end - start),
             start_error_ns,
             end_error_ns,

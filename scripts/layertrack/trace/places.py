@@ -33,6 +33,7 @@ class Place(NamedTuple):
     size: int
     cuts: tuple[Cut, ...] = ()  # none where only `cuts_in` can tell
     flow_at: int = 0  # where the size and the cuts also cover a flow that follows the event: its start
+    has_flow_at_end: bool = False  # some flow binds to the slice at the very time that it ends
 
 
 def inserts_for(tid: int, origin_json: str, flow_origin_json: str) -> Inserts:

@@ -77,7 +77,7 @@ def write_view(index: TraceIndex, base: Base, edits: Edits, write: Write) -> Rec
     kept_digest, undo = hashlib.sha256(), Patch()
     written = 0
     with read_ahead(base.chunks if base.is_whole else hashed(base.chunks, kept_digest)) as chunks:
-        for piece in _edited(chunks, chain(edits.moves, _growth(base, edits.added)), undo):
+        for piece in _edited(chunks, chain(edits.moves(), _growth(base, edits.added)), undo):
             write(piece)
             written += len(piece)
     sha256 = index.plain_sha256 if base.is_whole else kept_digest.hexdigest()
@@ -101,7 +101,7 @@ def _growth(base: Base, added: Iterable[bytes]) -> Iterator[Move]:
 def _edited(chunks: Iterator[bytes], moves: Iterable[Move], undo: Patch) -> Iterator[bytes]:
     data, data_offset, at = b"", 0, 0  # `at` is the next byte of `data` to copy
     pieces: list[bytes] = []  # three for each cut: what is kept before it, what it inserts, and what it drops
-    for offset, (size, cuts, _), inserts in moves:
+    for offset, (size, cuts, _, _), inserts in moves:
         first = offset - data_offset
         while first + size > len(data):
             copy_to = min(first, len(data))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from sys import intern
 
-from layertrack.trace.index import Flows, GpuEvent, Launch, Row, RowId, Thread, TraceIndex
+from layertrack.trace.index import Flows, GpuEvent, Launch, Row, RowId, Thread, TraceIndex, split_offset
 from layertrack.trace.places import place_with_flow, usual_place
 from layertrack.trace.shapes import AS_IN_SAMPLE, PLAIN_TEXT, Event, Member, Plan
 from layertrack.trace.times import PLAIN_TIME, plain_time_ns
@@ -61,16 +61,18 @@ def gpu_slices(index: TraceIndex, sample: Event, after: Event, category: str, sl
             place = place_with_flow(size, tid_at, len(tid), first_arg, flow_at, start_of("flow_tid") - at)
         else:
             place = usual_place(size, tid_at, tid_at + len(tid), first_arg)
+        page_offset, offset_in_page = split_offset(base + at)
         slices.append(
             GpuEvent(
                 start_ns,
-                start_ns + length_ns,
+                start_ns + length_ns - 0,  # CPython leaves a sum room for a carry; this copy is 16 bytes smaller
                 intern(name),
                 pid,
                 row_of(tid)[1],
                 category,
                 _shared_id(correlation),
-                base + at,
+                page_offset,
+                offset_in_page,
                 place,
                 start_error_ns,
                 start_error_ns + length_error_ns,

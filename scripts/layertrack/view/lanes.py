@@ -31,7 +31,7 @@ def clash(earlier: GpuEvent, later: GpuEvent) -> bool:
     return (
         later.start_ns < earlier.end_ns
         # A flow at a kernel's very end would bind to a kernel that starts just then on the same lane.
-        or drawn_start_ns < earlier.end_ns + earlier.end_error_ns + earlier.has_flow_at_end
+        or drawn_start_ns < earlier.end_ns + earlier.end_error_ns + earlier.place.has_flow_at_end
         or drawn_start_ns <= earlier.start_ns + earlier.start_error_ns
     )
 
@@ -69,6 +69,9 @@ def _find_clashes(gpu: Gpu, limit: int, index: TraceIndex) -> Clashes:
     clashes: Clashes = {}
     running: list[GpuEvent] = []
     for event in gpu.work:
+        if len(running) == 1 and not clash(running[0], event):  # by far the most common case
+            running[0] = event
+            continue
         overlapped = []
         for other in running:
             if clash(other, event):

@@ -95,13 +95,11 @@ def _compact(
     tid_of = {}
     for (name, events), tid in zip(moved_rows, tids[len(guide_rows) :], strict=True):
         edits.add_row(gpu.pid, tid, name, tid)
-        for event in events:
-            edits.move(event.offset, event.place, tid, gpu.pid, event.stream, layer_of.get(event))
+        edits.move(events, tid, layer_of)
         if gpu.flows_by_row:
             tid_of.update(dict.fromkeys(events, tid))
-    for offset, place, event in gpu.flows():
-        if event in tid_of:
-            edits.move(offset, place, tid_of[event], gpu.pid, event.stream)
+    for flows in gpu.flows_by_row:
+        edits.move_flows(flows, tid_of)
 
 
 def _earlier_guide_rows(index: TraceIndex, gpu: Gpu) -> list[NamedRow]:
