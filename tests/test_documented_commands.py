@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from layertrack.cli import add, compact
-from synthetic import Capture, Model, generate
+from synthetic import Capture, Model, generate, generate_ranks
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "SKILL.md", ROOT / "evals" / "README.md", *sorted(ROOT.glob("references/*.md"))]
@@ -41,16 +41,21 @@ def test_commands_on_the_sample_succeed(tmp_path, name):
 
 def test_the_skills_workflow_runs_from_another_folder(tmp_path):
     generate(Model(depth=6), Capture(), seed=1).write(tmp_path / "TP-0.trace.json.gz")
+    generate(Model(depth=6, head_norms=True), Capture(), seed=2).write(tmp_path / "before.json.gz")
+    (tmp_path / "ranks").mkdir()
+    for rank, trace in enumerate(generate_ranks(Model(depth=6, communication=True), Capture())):
+        trace.write(tmp_path / "ranks" / f"TP-{rank}.trace.json.gz")
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "config.json").write_text('{"num_hidden_layers": 6}')
     values = {"TRACE": "TP-0.trace.json.gz", "MODEL": "model", "OUTPUT": "TP-0.layers.trace.json.gz"}
+    values |= {"AFTER": values["TRACE"], "BEFORE": "before.json.gz", "FOLDER": "ranks"}
     *writers, viewer = (
         [sys.executable, *(values.get(word, word.replace("<skill-dir>", str(ROOT))) for word in command)]
         for command in commands(ROOT / "SKILL.md")
     )
     for command in writers:
         subprocess.run(command, cwd=tmp_path, check=True)
-    assert (tmp_path / "TP-0.compact.trace.json.gz").exists()
+    assert all((tmp_path / name).exists() for name in ("TP-0.compact.trace.json.gz", "diff.md", "diff.svg"))
     with subprocess.Popen(viewer, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
         try:
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -138,9 +138,9 @@ def test_top_level_holds_only_the_skill_layout(shipped):
     assert {name.split("/")[0] for name in shipped if not name.startswith(".")} == TOP_LEVEL
 
 
-def test_there_is_one_skill_file_of_at_most_900_words(shipped):
+def test_there_is_one_skill_file_of_at_most_1000_words(shipped):
     assert [name for name in shipped if Path(name).name.lower() == "skill.md"] == ["SKILL.md"]
-    assert len(shipped["SKILL.md"].split()) <= 900
+    assert len(shipped["SKILL.md"].split()) <= 1000
 
 
 def test_skill_file_has_nothing_that_claude_code_would_substitute(shipped):
