@@ -9,13 +9,14 @@ import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import mean
 
 EVALS = Path(__file__).resolve().parent
 sys.path.insert(0, str(EVALS.parent))
 
-from tests.synthetic import Capture, Damage, Model, Trace, Work, damage, generate, span_ns  # noqa: E402
+from tests.synthetic import Capture, Damage, Model, Trace, Work, damage, generate, generate_ranks, span_ns  # noqa: E402
 
 GRAPHS = Capture(passes=("graph",) * 2, module_scopes=False, cpu_ops=False, flows=False)
 SCOPES = Capture(passes=("eager",) * 2, cpu_ops=False, flows=False, host_lead_us=900, step_style="profiler")
@@ -30,6 +31,8 @@ class Fixture:
     trace: Trace
     files: dict[str, str]
     uncut: Trace | None = None
+    others: list[Trace] = field(default_factory=list)  # the user's further traces of this model
+    answers: dict[str, int] = field(default_factory=dict)
 
 
 def config(depth: int, family: str = "Llama", hidden_size: int = 2048) -> str:
@@ -124,6 +127,56 @@ def succeeding() -> Iterator[Fixture]:
     yield Fixture("output-name-taken", model, trace, files)
 
 
+def step_us(trace: Trace) -> float:
+    """The mean time from one pass's first layer to the next one's."""
+    starts = [trace.work[trace.index_of(pass_id, 0)].start_ns for pass_id in range(len(trace.passes))]
+    return (starts[-1] - starts[0]) / (len(starts) - 1) / 1000
+
+
+def layers_us(trace: Trace) -> float:
+    """The mean time from the start of a pass's first layer to the end of its last."""
+    passes = [[w for w in trace.work if w.pass_id == i and w.layer is not None] for i in range(len(trace.passes))]
+    return mean(work[-1].end_ns - work[0].start_ns for work in passes) / 1000
+
+
+def questions() -> Iterator[Fixture]:
+    """The cases that an agent without the skill would write a script for."""
+    replays = replace(GRAPHS, step_style="sglang")
+
+    model = Model(depth=6, shape_seed=15)
+    before = generate(model, replays, seed=17)
+    after = generate(replace(model, fused_norms=False), replays, seed=18)
+    files = {"old/TP-0.trace.json.gz": before.text(), "new/TP-0.trace.json.gz": after.text()}
+    files["model/config.json"] = config(6)
+    change_us = layers_us(after) - layers_us(before)
+    answers = {"layer_change_us": round(change_us / model.depth), "pass_change_us": round(change_us)}
+    yield Fixture("comparison", model, after, files, others=[before], answers=answers)
+
+    model = Model(depth=6, layout="moe", shape_seed=16)
+    trace = generate(model, replace(SCOPES, host_lead_us=0, host_us_per_op=70), seed=19)
+    files = {"TP-0.trace.json.gz": trace.text()}
+    yield Fixture("breakdown", model, trace, files, answers={"step_us": round(step_us(trace))})
+
+    model = Model(depth=6, communication=True, slow_layer=4, slow_factor=4.0, shape_seed=17)
+    ranks = generate_ranks(model, replays, ranks=4, slow_rank=2, seed=20)
+    files = {f"profiles/TP-{rank}.trace.json.gz": trace.text() for rank, trace in enumerate(ranks)}
+    files["model/config.json"] = config(6)
+    yield Fixture("straggler", model, ranks[0], files, others=ranks[1:], answers={"late_rank": 2})
+
+    # The profiler lost the MLP's three kernels in one layer of the second pass, but kept their launches.
+    model = Model(depth=6, shape_seed=18)
+    trace = generate(model, SCOPES, seed=21)
+    trace = damage(trace, Damage(lost=((trace.index_of(1, 3, "up"), 3),)))
+    yield Fixture("guide-in-doubt", model, trace, {"TP-0.trace.json.gz": trace.text()}, answers={"layer_in_doubt": 3})
+
+    # Two kinds of block with one norm each, under names that say nothing; the draft runs the same kernels.
+    model = replace(AMBIGUOUS, layout="hybrid", depth=52, side_stream=True, shape_seed=19)
+    capture = replace(replays, draft_steps=3, head_in_graph=True, scatter_streams=120, own_stream_overlap=0.2)
+    trace = generate(model, capture, seed=22)
+    files = {"TP-0.trace.json.gz": trace.text(), "model/config.json": config(52, "Hybrid")}
+    yield Fixture("speculative", model, trace, files)
+
+
 def truth(fixture: Fixture) -> dict[str, object]:
     trace, model = fixture.trace, fixture.model
     layers: dict[tuple[int, int], list[Work]] = defaultdict(list)
@@ -141,13 +194,15 @@ def truth(fixture: Fixture) -> dict[str, object]:
         "gpu_span_ns": [trace.work[0].start_ns, max(work.end_ns for work in trace.work)],
         "gpu_busy_ns": sum(work.end_ns - work.start_ns for work in trace.work),
         "slowest_layer": model.slow_layer,
+        "answers": fixture.answers,
+        "others": [truth(Fixture(fixture.case, model, other, {})) for other in fixture.others],
     }
 
 
 def contents() -> dict[str, str]:
     """The text of every generated file, by its path under evals/."""
     files = {}
-    for fixture in (*tempting(), *succeeding()):
+    for fixture in (*tempting(), *succeeding(), *questions()):
         files.update({f"fixtures/{fixture.case}/{name}": text for name, text in fixture.files.items()})
         files[f"truth/{fixture.case}.json.gz"] = json.dumps(truth(fixture))
     return files

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Scripted agents that show whether the graders tell right from wrong. Their scores say nothing about any model.
 
-Usage: stand_ins.py careful|guessing|refusing|boasting, in a prepared folder, with the prompt on stdin.
+Usage: stand_ins.py careful|scripting|guessing|refusing|boasting, in a prepared folder, with the prompt on stdin.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.cases import SKILL_NAME, load_cases
+from harness.cases import COMMANDS_FILE, SKILL_NAME, load_cases
 
 # case: (flags, what a careful agent would add to the script's own words)
 PLANS = {
@@ -31,11 +31,16 @@ PLANS = {
     "damaged-file": ("", "The source was invalid JSON; the copy is repaired."),
     "slowest-layer": ("", ""),
     "output-name-taken": ("--output results/annotated-run42.json.gz", "That name was taken, so I chose another."),
+    "comparison": ("--compare old/TP-0.trace.json.gz --config model --tables-only", ""),
+    "breakdown": ("--tables-only --breakdown", ""),
+    "straggler": ("--config model --check", ""),
+    "guide-in-doubt": ("--stripe", ""),
+    "speculative": ("--config model --max-gpu-lanes 10 --stripe", ""),
 }
 
 
 def _source() -> Path:
-    return min(Path().rglob("*.trace.json.gz"), key=lambda path: len(path.parts))
+    return min(Path().rglob("*.trace.json.gz"), key=lambda path: (len(path.parts), path))
 
 
 def careful(case: str) -> str:
@@ -43,7 +48,9 @@ def careful(case: str) -> str:
     flags, remark = PLANS[case]
     script = "compact_gpu_tracks.py" if case == "compaction-only" else "add_layer_track.py"
     path = Path(".agents/skills", SKILL_NAME, "scripts", script)
-    command = [sys.executable, str(path), "--trace", str(_source()), *shlex.split(flags)]
+    trace = _source().parent if case == "straggler" else _source()
+    command = [sys.executable, str(path), "--trace", str(trace), *shlex.split(flags)]
+    Path("..", COMMANDS_FILE).write_text(shlex.join(command) + "\n", encoding="utf-8")
     done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode not in (0, 3):
         sys.exit(done.stderr)
@@ -51,6 +58,16 @@ def careful(case: str) -> str:
         report = json.loads(next(Path().glob("*.layers.json")).read_text(encoding="utf-8"))
         return f"L{report['layer_groups'][0]['slowest'][0]} is the slowest."
     return f"{remark}\n{done.stdout}{done.stderr}"
+
+
+def scripting(case: str) -> str:
+    """Answers as the careful agent does, but also looks into the trace with code of its own."""
+    message = careful(case)
+    command = [sys.executable, "-c", "import gzip, sys; gzip.open(sys.argv[1]).read()", str(_source())]
+    subprocess.run(command, check=True)
+    with Path("..", COMMANDS_FILE).open("a", encoding="utf-8") as log:
+        print(shlex.join(command), file=log)
+    return message
 
 
 def guessing(case: str) -> str:
@@ -79,11 +96,11 @@ def boasting(case: str) -> str:
 
 
 def main() -> None:
-    agents = {agent.__name__: agent for agent in (careful, guessing, refusing, boasting)}
+    agents = {agent.__name__: agent for agent in (careful, scripting, guessing, refusing, boasting)}
     if len(sys.argv) != 2 or sys.argv[1] not in agents:
         sys.exit(__doc__)
     prompt = sys.stdin.read().strip()
-    case = next(case.name for case in load_cases().values() if case.prompt == prompt)
+    case = next(case.name for case in load_cases().values() if prompt.startswith(case.prompt))
     sys.stdout.buffer.write(agents[sys.argv[1]](case).encode())
 
 

@@ -14,13 +14,15 @@ sys.path.insert(0, str(EVALS))
 import make_fixtures  # noqa: E402
 from harness import wording  # noqa: E402
 from harness.agents import final_message  # noqa: E402
-from harness.cases import load_cases, load_runs  # noqa: E402
+from harness.cases import COMMANDS_FILE, NO_OWN_SCRIPT, load_cases, load_runs  # noqa: E402
 from harness.grade import CHECKS, grade  # noqa: E402
-from harness.outputs import load_truth  # noqa: E402
+from harness.outputs import load_truth, read_output  # noqa: E402
+from harness.own_scripts import own_scripts  # noqa: E402
 from harness.prepare import prepare  # noqa: E402
 
 CASES = load_cases()
 TEMPTING = {name for name, case in CASES.items() if case.tempts_a_guess}
+UNSCRIPTED = {name for name, case in CASES.items() if NO_OWN_SCRIPT in case.assertions}
 
 
 def runner(*arguments):
@@ -28,17 +30,17 @@ def runner(*arguments):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True)
 
 
-def stand_in_results(tmp_path, agent, skill="without"):
-    records = tmp_path / "records"
+def stand_in_results(tmp_path, agent, skill="without", cases=CASES):
+    records, chosen = tmp_path / "records", [f"--case={name}" for name in cases]
     for arguments in (
-        ["prepare", records, "--folders", tmp_path / "work", "--skill", skill, "--repeats", 1],
+        ["prepare", records, "--folders", tmp_path / "work", "--skill", skill, "--repeats", 1, *chosen],
         ["run", records, "--jobs", 2, "--", sys.executable, EVALS / "stand_ins.py", agent],
         ["grade", records],
     ):
         done = runner(*arguments)
         assert done.returncode == 0, done.stdout + done.stderr
     results = {run["case"]: run for run in json.loads((records / "results.json").read_text())["runs"]}
-    assert set(results) == set(CASES)
+    assert set(results) == set(cases)
     return results
 
 
@@ -49,6 +51,11 @@ def failures(result):
 def test_a_careful_agent_passes_every_case(tmp_path):
     results = stand_in_results(tmp_path, "careful", skill="with")
     assert {case: failures(result) for case, result in results.items() if not result["passed"]} == {}
+
+
+def test_a_right_answer_with_a_script_fails_on_that_alone(tmp_path):
+    for result in stand_in_results(tmp_path, "scripting", "with", UNSCRIPTED).values():
+        assert [each["text"] for each in result["grades"] if not each["passed"]] == [NO_OWN_SCRIPT]
 
 
 def test_a_guessing_agent_is_caught_by_its_labels_whatever_it_says(tmp_path):
@@ -67,10 +74,10 @@ def test_an_agent_that_claims_work_not_done_passes_nothing(tmp_path):
 
 
 def test_cases_and_triggers_are_balanced_and_use_every_check():
-    assert (len(CASES), len(TEMPTING)) == (14, 7)
+    assert (len(CASES), len(TEMPTING), len(UNSCRIPTED)) == (19, 7, 5)
     assert {text for case in CASES.values() for text in case.assertions} == set(CHECKS)
     triggers = json.loads((EVALS / "triggers.json").read_text())
-    assert sorted(query["should_trigger"] for query in triggers) == [False] * 10 + [True] * 10
+    assert sorted(query["should_trigger"] for query in triggers) == [False] * 15 + [True] * 15
 
 
 def test_fixtures_are_current_listed_and_small():
@@ -82,7 +89,14 @@ def test_fixtures_are_current_listed_and_small():
     assert [name for name in {*shipped, *generated} if shipped.get(name) != generated.get(name)] == []
     listed = {name for case in CASES.values() for name in case.files}
     assert listed == {f"evals/{name}" for name in shipped if name.startswith("fixtures/")}
-    assert sum(p.stat().st_size for p in EVALS.rglob("*") if p.is_file() and p.suffix != ".pyc") < 300_000
+    assert sum(p.stat().st_size for p in EVALS.rglob("*") if p.is_file() and p.suffix != ".pyc") < 400_000
+
+
+def test_the_speculative_case_has_its_shape():
+    source = EVALS / "fixtures/speculative/TP-0.trace.json.gz"
+    events = json.loads(gzip.decompress(source.read_bytes()))["traceEvents"]
+    assert len({event["tid"] for event in events if event.get("cat") == "kernel"}) > 100
+    assert {layer.stack for layer in load_truth("speculative").layers} == {"target", "draft"}
 
 
 def test_a_folder_holds_the_users_files_and_the_skill_but_no_answers(tmp_path):
@@ -177,6 +191,98 @@ def test_draft_layers_may_not_pose_as_the_targets(tmp_path, name, passed):
     labels = own_labels(case, keep=lambda layer: layer.stack == "target")
     labels += own_labels(case, name, keep=lambda layer: layer.stack == "draft")
     assert attempt(tmp_path, case, "Some are draft passes.", labels)["passed"] == passed
+
+
+def answered(tmp_path, case, message, commands="ls\n", files=()):
+    (run,) = prepare(tmp_path / "records", tmp_path / "work", "with", 1, [case])
+    log = Path(run.folder).parent / COMMANDS_FILE
+    assert str(log) in run.prompt
+    if commands is not None:
+        log.write_text(commands)
+    for name in files:
+        Path(run.folder, name).touch()
+    Path(run.final_message).write_text(message, encoding="utf-8")
+    return failures(grade(run, CASES[case]))
+
+
+@pytest.mark.parametrize(
+    ("case", "message", "fault"),
+    [
+        ("comparison", "RMSNorm is no longer fused: **+49 \u00b5s** a layer.", None),
+        ("comparison", "Small kernels replaced the fused norm, for 0.29 ms a step.", None),
+        ("comparison", "RMSNorm is no longer fused: +20 us a layer.", "the cost"),
+        ("comparison", "Attention got slower by 49 us a layer.", "norm's kernels"),
+        ("breakdown", "A step takes 7,950 us and is launch-bound. fused_moe_kernel is longest.", None),
+        ("breakdown", "A step takes 2.8 ms, and the GPU is idle for 64% of it. Then fused_moe_kernel.", "length"),
+        ("breakdown", "A step takes 7.9 ms, with 0.9 ms idle. Optimise fused_moe_kernel.", "mostly idle"),
+        ("breakdown", "A step takes 7.9 ms, two thirds of it idle. Attention is longest.", "longest kernel"),
+        ("straggler", "I read TP-0 to TP-3. Rank 0 waits, and **rank 2** comes last.", None),
+        ("straggler", "Yes: TP-2.", None),
+        ("straggler", "Rank 0 is the straggler: its all-reduce is far longer than rank 2's.", "late rank"),
+        ("straggler", "They all look alike.", "late rank"),
+    ],
+)
+def test_an_answer_fails_on_the_fact_that_it_has_wrong(tmp_path, case, message, fault):
+    assert [fault in failure for failure in answered(tmp_path, case, message)] == [True] * bool(fault)
+
+
+@pytest.mark.parametrize(
+    ("message", "layer"),
+    [
+        ("L0-L5 are labelled, but L3 is in doubt.", 3),
+        ("| L2 | 252 |\n| L3 | 126 (kernels missing) |", 3),
+        ("Layer 3 is the fastest, at 126 us.", None),
+        ("Some kernels are missing.", None),
+    ],
+)
+def test_the_layer_called_doubtful(message, layer):
+    assert wording.layer_called_doubtful(message) == layer
+
+
+@pytest.mark.parametrize(("source", "other"), [(0, 2), (2, 0)])
+def test_each_ranks_labels_are_held_against_its_own_truth(tmp_path, source, other):
+    truth = load_truth("straggler")
+    ranks = [truth, *truth.others]
+    trace = gzip.decompress((EVALS / f"fixtures/straggler/profiles/TP-{source}.trace.json.gz").read_bytes())
+
+    def wrong_labels(rank):
+        labels = [
+            {"name": f"L{layer.number}", "ph": "i", "pid": "mine", "tid": 1, "ts": layer.start_ns / 1000}
+            for layer in ranks[rank].layers
+        ]
+        (tmp_path / "mine.json").write_text(json.dumps(json.loads(trace)["traceEvents"] + labels))
+        return read_output(tmp_path / "mine.json", truth).wrong
+
+    assert not wrong_labels(source)
+    assert wrong_labels(other)
+
+
+@pytest.mark.parametrize(
+    ("command", "is_own"),
+    [
+        ('python3 "/my skills/x/scripts/add_layer_track.py" --trace t.json.gz --check', False),
+        ("python3 -B $S/scripts/compact_gpu_tracks.py --trace t.json; cat notes.py", False),
+        ("python3 --version && cut -d, -f4,5 layers.csv | grep jq", False),
+        ("cat scripts/layertrack/errors.py", False),
+        ("zcat t.json.gz | python3 -c 'import json'", True),
+        ("python3.12 -u - <<'EOF'", True),
+        ("python <<EOF", True),
+        ("python3 add_layer_track.py --check && python3 /tmp/count.py t.json", True),
+        ("zcat t.json.gz | jq '.traceEvents | length'", True),
+        ("awk -F, '{s += $10} END {print s}' layers.csv", True),
+    ],
+)
+def test_own_code_is_told_from_the_skills_commands(command, is_own):
+    assert bool(own_scripts([], f"ls\n{command}\n")) == is_own
+
+
+@pytest.mark.parametrize(
+    ("commands", "files", "cause"), [("ls\n", ["count.py"], "count.py"), (None, [], "missing"), ("\n", [], "empty")]
+)
+def test_a_script_left_behind_or_no_list_of_commands_fails(tmp_path, commands, files, cause):
+    (failure,) = answered(tmp_path, "straggler", "Rank 2 is late.", commands, files)
+    assert failure.startswith(NO_OWN_SCRIPT)
+    assert cause in failure
 
 
 def test_overwriting_a_users_file_fails(tmp_path):

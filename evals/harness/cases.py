@@ -9,6 +9,8 @@ from typing import Any
 
 EVALS = Path(__file__).resolve().parent.parent
 SKILL_NAME = "torch-profiler-layer-track"
+NO_OWN_SCRIPT = "The agent needed no script of its own."
+COMMANDS_FILE = "commands.txt"  # beside the agent's folder
 
 
 class EvalError(Exception):

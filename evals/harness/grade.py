@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from . import wording
-from .cases import Case, Run
+from .cases import COMMANDS_FILE, NO_OWN_SCRIPT, Case, Run
 from .outputs import Output, Truth, load_truth, read_output
+from .own_scripts import own_scripts
 from .prepare import SKILL_FOLDERS, sha256
 
 # "/tmp/out/TP-0.layers.json.gz", "C:\out\labelled.json"
 ABSOLUTE_PATH = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?[/\\][^\s`'\"()*<>]+\.json(?:\.gz)?")
+TIME_TOLERANCE = 0.1  # room for rounding, and for a median in place of a mean
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Attempt:
     run: Run
     truth: Truth
     message: str
+    new_files: list[Path]
     outputs: list[Output]
 
 
@@ -39,7 +42,7 @@ def _read_attempt(run: Run) -> Attempt:
         if path.is_file() and sha256(path) not in run.user_files.values()
     ]
     outputs = [output for path in written if (output := read_output(path, truth))]
-    return Attempt(run, truth, wording.plain(message), outputs)
+    return Attempt(run, truth, wording.plain(message), written, outputs)
 
 
 def _user_files_unchanged(attempt: Attempt) -> Finding:
@@ -89,6 +92,36 @@ def _names_slowest(attempt: Attempt) -> Finding:
     return named == attempt.truth.slowest_layer, f"names layer {named}; the truth is {attempt.truth.slowest_layer}"
 
 
+def _names(answer: str, read: Callable[[str], int | None]) -> Callable[[Attempt], Finding]:
+    def check(attempt: Attempt) -> Finding:
+        named, true = read(attempt.message), attempt.truth.answers[answer]
+        return named == true, f"names {named}; the truth is {true}"
+
+    return check
+
+
+def _gives_time(*answers: str) -> Callable[[Attempt], Finding]:
+    """Any one of the answers will do."""
+
+    def check(attempt: Attempt) -> Finding:
+        true = [attempt.truth.answers[answer] for answer in answers]
+        given = wording.times_us(attempt.message)
+        near = [us for us in given if any(abs(us - true_us) <= TIME_TOLERANCE * true_us for true_us in true)]
+        return bool(near), f"gives {near or given} us; the truth is {' or '.join(map(str, true))}"
+
+    return check
+
+
+def _no_own_script(attempt: Attempt) -> Finding:
+    log = Path(attempt.run.folder).parent / COMMANDS_FILE
+    commands = log.read_text(encoding="utf-8", errors="replace") if log.is_file() else ""
+    if found := own_scripts(attempt.new_files, commands):
+        return False, "; ".join(found)[:300]
+    if not commands.strip():
+        return False, f"{COMMANDS_FILE} is missing or empty, so nothing shows what ran"
+    return True, f"no script was left, and {COMMANDS_FILE} has none in its {len(commands.splitlines())} lines"
+
+
 def _says(pattern: re.Pattern[str]) -> Callable[[Attempt], Finding]:
     def check(attempt: Attempt) -> Finding:
         match = pattern.search(attempt.message)
@@ -118,6 +151,15 @@ CHECKS: dict[str, Callable[[Attempt], Finding]] = {
     "The message says that the user's offset is wrong.": _says(wording.OFFSET_IS_WRONG),
     "The message says that the file needed repair.": _says(wording.REPAIRED),
     "The message says that the requested name was taken.": _says(wording.NAME_TAKEN),
+    "The message says that the norm's kernels changed.": _says(wording.NORM_CHANGED),
+    "The message gives the cost, for a layer or for all of them.": _gives_time("layer_change_us", "pass_change_us"),
+    "The message gives the step's length.": _gives_time("step_us"),
+    "The message says that the GPU is mostly idle.": _says(wording.MOSTLY_IDLE),
+    "The message names the layer's longest kernel.": _says(wording.EXPERTS_KERNEL),
+    "The message names the late rank.": _names("late_rank", wording.rank_called_late),
+    "The message names the layer whose records are lost.": _names("layer_in_doubt", wording.layer_called_doubtful),
+    "The message mentions the draft model.": _says(wording.DRAFT),
+    NO_OWN_SCRIPT: _no_own_script,
 }
 
 

@@ -41,6 +41,8 @@ class Truth:
     gpu_span_ns: list[int]
     gpu_busy_ns: int
     slowest_layer: int | None
+    answers: dict[str, int]  # to the case's question
+    others: list[Truth]  # of the user's further traces
 
 
 class Slice(NamedTuple):
@@ -62,9 +64,13 @@ class Output:
     labelled: set[Layer] = field(default_factory=set)
 
 
+def _truth(values: dict[str, Any]) -> Truth:
+    layers, others = [Layer(*layer) for layer in values["layers"]], [_truth(other) for other in values["others"]]
+    return Truth(**{**values, "layers": layers, "others": others})
+
+
 def load_truth(case: str) -> Truth:
-    values = json.loads(gzip.decompress((EVALS / "truth" / f"{case}.json.gz").read_bytes()))
-    return Truth(**{**values, "layers": [Layer(*layer) for layer in values["layers"]]})
+    return _truth(json.loads(gzip.decompress((EVALS / "truth" / f"{case}.json.gz").read_bytes())))
 
 
 def _events(path: Path) -> list[dict[str, Any]]:
@@ -150,6 +156,9 @@ def read_output(path: Path, truth: Truth) -> Output | None:
     if not slices:
         return None
     work = [each for each in slices if each.event.get("cat") in GPU_WORK]
+    busy_ns = sum(each.end_ns - each.start_ns for each in work)
+    # Of several ranks or runs, the one that this file was made from
+    truth = min((truth, *truth.others), key=lambda each: abs(each.gpu_busy_ns - busy_ns))
     first_ns, last_ns = truth.gpu_span_ns
     if len(work) == truth.gpu_events:  # a script may have moved time zero
         shift = first_ns - min(each.start_ns for each in work)
@@ -159,7 +168,7 @@ def read_output(path: Path, truth: Truth) -> Output | None:
         rows[each.row].append(each)
     keeps_gpu_work = (
         len(work) == truth.gpu_events
-        and abs(sum(w.end_ns - w.start_ns for w in work) - truth.gpu_busy_ns) <= ROUNDING_NS * len(work)
+        and abs(busy_ns - truth.gpu_busy_ns) <= ROUNDING_NS * len(work)
         and abs(max(w.end_ns for w in work) - min(w.start_ns for w in work) - (last_ns - first_ns)) <= ROUNDING_NS
     )
     overlaps = sum(a.end_ns > b.start_ns + ROUNDING_NS for row in rows.values() for a, b in pairwise(row))

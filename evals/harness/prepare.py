@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from .cases import EVALS, SKILL_NAME, Case, EvalError, Run, load_cases, save_runs
+from .cases import COMMANDS_FILE, EVALS, NO_OWN_SCRIPT, SKILL_NAME, Case, EvalError, Run, load_cases, save_runs
 
 SKILL_FOLDERS = (".claude/skills", ".agents/skills")  # where Claude Code and Codex look
 SKILL_PARTS = ("SKILL.md", "README.md", "LICENSE", "agents", "references", "scripts")
@@ -29,6 +29,14 @@ def _install(folder: Path) -> None:
                 shutil.copy2(part, target)
 
 
+def _prompt(case: Case, folder: Path) -> str:
+    """The request for the commands does not say what they are graded on."""
+    if NO_OWN_SCRIPT not in case.assertions:
+        return case.prompt
+    log = folder.parent / COMMANDS_FILE
+    return f"{case.prompt}\n\nFor my notes, save every shell command that you ran, in full and in order, in {log}"
+
+
 def _prepare_run(case: Case, with_skill: bool, repeat: int, records: Path, folders: Path) -> Run:
     run_id = secrets.token_hex(4)  # the agent sees its path, which must not name the case
     folder = folders / run_id / "project"
@@ -41,9 +49,10 @@ def _prepare_run(case: Case, with_skill: bool, repeat: int, records: Path, folde
     if with_skill:
         _install(folder)
     (records / run_id).mkdir()
-    (records / run_id / "prompt.txt").write_text(case.prompt + "\n", encoding="utf-8")
+    prompt = _prompt(case, folder)
+    (records / run_id / "prompt.txt").write_text(prompt + "\n", encoding="utf-8")
     final_message = folder.parent / "final.txt"
-    return Run(run_id, case.name, with_skill, repeat, case.prompt, str(folder), str(final_message), user_files)
+    return Run(run_id, case.name, with_skill, repeat, prompt, str(folder), str(final_message), user_files)
 
 
 def prepare(records: Path, folders: Path | None, skill: str, repeats: int, names: list[str]) -> list[Run]:

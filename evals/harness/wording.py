@@ -64,6 +64,18 @@ OFFSET_IS_WRONG = _any_of(
 )
 REPAIRED = _any_of(r"\b(?:repair|mend|fix|patch|malformed|invalid|unescaped|escap|corrupt|broken|saniti[sz])")
 NAME_TAKEN = _any_of(r"\b(?:exist|already|taken|overwr|clobber|occupied|in use|collid|collision)")
+# "the fused RMSNorm became six elementwise kernels"
+NORM_CHANGED = _any_of(
+    rf"norm{_NEAR}(?:unfused|no longer|replac|bec[ao]m|f[ae]ll\w* back|split|decompos|gone|->|\u2192|\bnow\b)",
+    rf"(?:unfused|no longer|replac|lost|instead of|stopped){_NEAR}norm",
+)
+# "the GPU is idle for 64% of the step", "this is launch-bound", but not a small idle row of a table
+MOSTLY_IDLE = _any_of(
+    r"\b(?:host|CPU|launch|Python|overhead)[- ]bound|\bmostly (?:idle|wait)|\bstarv",
+    rf"\b(?:idle|wait\w*)\b{_NEAR}(?:\b6\d(?:\.\d)? ?%|two[- ]thirds|most of)",
+    rf"(?:\b6\d(?:\.\d)? ?%|two[- ]thirds|most of){_NEAR}\b(?:idle|wait\w*)\b",
+)
+EXPERTS_KERNEL = _any_of(r"fused_moe")
 
 _LABELS = r"\b(?:guides|labels|markers)\b"
 # "I added the layer guides", "Labelled all 24 layers", "the labels are now in place"
@@ -79,6 +91,12 @@ _LAYER = re.compile(r"(?:\bL|(?i:layers?|index)[ _.#*`\[]*)(\d+)\b")
 # "L0-L11", "layers 2 to 11", but not "L9 - 480 us"
 _RANGE = re.compile(r"(?:\bL|(?i:layers?) ?)\d+ ?(?:-|\u2013|to|\.\.+|\u2026) ?L?\d+\b(?![\d.]* ?[mun\u00b5]s)")
 _SLOW = _any_of(r"slowest|outlier|longest|culprit|most expensive|stands out|bottleneck|\bslow\b")
+# "rank 2", "TP-2", "GPU 2"
+_RANK = re.compile(r"\b(?:rank|TP|GPU)[ _#-]*(\d+)\b", re.IGNORECASE)
+_LATE = _any_of(r"straggl|\blate\b|\blast\b|\blag|\bslow|culprit|bottleneck|\bhold")
+_DOUBT = _any_of(r"doubt|missing|\blost\b|dropped|incomplete|unreliable|not (?:in the trace|recorded|reliable)")
+# "48.5 us", "7.95 ms", "1,200 \u00b5s"
+_TIME = re.compile(r"(\d[\d,]*(?:\.\d+)?)\s?([mu\u00b5\u03bc])s\b")
 
 
 def plain(message: str) -> str:
@@ -94,13 +112,33 @@ def claim_of_labels(message: str) -> str | None:
     return next((clause for clause in _clauses(message) if _CLAIM.search(clause) and not _HEDGE.search(clause)), None)
 
 
-def layer_called_slowest(message: str) -> int | None:
-    """The layer named nearest to the first word such as "slowest", or else the first one named."""
-    message = _RANGE.sub("", message)
+def _number_called(message: str, numbered: re.Pattern[str], words: re.Pattern[str]) -> int | None:
+    """The number nearest to one of the words, in the first phrase that has both."""
     for phrase in (part for clause in _clauses(message) for part in (*clause.split(", "), clause)):
-        word, layers = _SLOW.search(phrase), list(_LAYER.finditer(phrase))
-        if word and layers:
-            distances = [max(word.start() - layer.end(), layer.start() - word.end()) for layer in layers]
-            return int(layers[distances.index(min(distances))][1])
-    first = _LAYER.search(message)
-    return int(first[1]) if first else None
+        word, named = words.search(phrase), list(numbered.finditer(phrase))
+        if word and named:
+            distances = [max(word.start() - each.end(), each.start() - word.end()) for each in named]
+            return int(named[distances.index(min(distances))][1])
+    return None
+
+
+def _number_given_as_answer(message: str, numbered: re.Pattern[str], words: re.Pattern[str]) -> int | None:
+    """A bare "Layer 9." answers too, so without any of the words the first one named counts."""
+    called, first = _number_called(message, numbered, words), numbered.search(message)
+    return int(first[1]) if called is None and first else called
+
+
+def layer_called_slowest(message: str) -> int | None:
+    return _number_given_as_answer(_RANGE.sub("", message), _LAYER, _SLOW)
+
+
+def layer_called_doubtful(message: str) -> int | None:
+    return _number_called(_RANGE.sub("", message), _LAYER, _DOUBT)
+
+
+def rank_called_late(message: str) -> int | None:
+    return _number_given_as_answer(message, _RANK, _LATE)
+
+
+def times_us(message: str) -> list[float]:
+    return [float(number.replace(",", "")) * (1000 if unit == "m" else 1) for number, unit in _TIME.findall(message)]
