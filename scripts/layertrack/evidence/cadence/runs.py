@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -17,13 +18,20 @@ _MARKS_IN_STEP = 2
 _OUTER_WORK = 48  # kernels of a sampler or of input preparation that are worth looking at
 # The characters read for one frame's marks: all marks of a small frame, and the commonest of a huge one.
 _BUDGET, _BUDGET_PER_KERNEL = 10**6, 20
+# Unequal layers are compared by their durations, which is slow. Real frames need up to 20 looks a kernel; noise 100.
+_TIMED, _TIMED_PER_KERNEL = 50_000, 25
 
 
 Run = tuple[int, ...]  # the position of each mark
 
 
 def runs_in(text: Text, seams: Seams) -> Iterator[Run]:
+    budget = _TIMED + _TIMED_PER_KERNEL * len(text.codes)
     for mark in marks_in(text):
+        budget -= sum(text.timed_spans)
+        text.timed_spans.clear()
+        if budget < 0:
+            return
         start = text.codes.find(mark)
         inner = text.codes[start + len(mark) : text.codes.rfind(mark)].split(mark)
         positions = tuple(accumulate((len(gap) + len(mark) for gap in inner), initial=start))
@@ -64,8 +72,10 @@ def marks_in(text: Text) -> list[str]:
     for mark in sorted(firsts, key=lambda m: (len(m), -found[m], m[0] not in work, -text.duration_ns(firsts[m]))):
         first, last = firsts[mark], codes.rfind(mark)
         period = (last - first) / (found[mark] - 1)
-        others = sum(abs(first - a) < period > abs(last - b) for a, b in in_step[found[mark]])
+        spans = in_step[found[mark]]
+        near = spans[bisect_left(spans, (first - period,)) : bisect_left(spans, (first + period,))]
+        others = sum(abs(first - a) < period > abs(last - b) for a, b in near)
         if others < _MARKS_IN_STEP and (budget := budget - (last - first)) > 0:
-            in_step[found[mark]].append((first, last))
+            insort(spans, (first, last))
             chosen.append(mark)
     return chosen

@@ -70,10 +70,12 @@ class Seams:
 
     def _additions(self, kinds: Counter[Names]) -> tuple[set[str], dict[Names, Names]]:
         """The layers' own names, and what each other kind of gap adds to them."""
-        gaps_with: Counter[str] = Counter()
+        gaps_with: dict[str, int] = {}
         for kind, count in kinds.items():
-            gaps_with.update(dict.fromkeys(kind, count))
-        ordinary = {name for name, count in gaps_with.items() if count >= _ORDINARY_SHARE * kinds.total()}
+            for name in kind:
+                gaps_with[name] = gaps_with.get(name, 0) + count
+        enough = _ORDINARY_SHARE * kinds.total()
+        ordinary = {name for name, count in gaps_with.items() if count >= enough}
         layer_kinds: list[Names] = []
         additions = {}
         # A gap that comes once may have lost kernels, so it is a poor yardstick.

@@ -21,6 +21,7 @@ from layertrack.evidence.cadence.seams import Seams
 
 _TWINS_SHARE = 0.25  # of neighbours that are of one kind; a hybrid stack of two to one has a third
 _SPARE_MARKS = 2  # one in the embedding and one in the head
+_MOST_FALSE_LAYERS = 8  # at the ends of a run; with more it is no stack, and each costs a look at the whole run
 _ONE_STACK = 0.1  # likeness of the layers on either side of one; two towers may share a mark, but nothing more
 _MOST_EXAMPLES = 6  # kinds of layer
 _OTHER_ATTENTION = 0.8  # layers so alike differ only in their attention, whether or not its name says so
@@ -35,23 +36,23 @@ def readings_in(text: Text, *, has_hard_ends: bool) -> list[Reading]:
 class _Weighing:
     def __init__(self, text: Text, seams: Seams) -> None:
         self._text, self._seams, self._turn = text, seams, count()
-        self._waiting: list[tuple[int, bool, int, Run]] = []
+        self._waiting: list[tuple[int, bool, int, Run, int]] = []
         self._kept: list[Reading] = []  # in order, and apart from each other
         self._rivals: dict[tuple[int, int], Reading] = {}
 
     def readings(self) -> list[Reading]:
         self._queue(runs_in(self._text, self._seams))
         while self._waiting:
-            self._weigh(heappop(self._waiting)[-1])
+            self._weigh(*heappop(self._waiting)[-2:])
         return sorted([*self._kept, *self._rivals.values()], key=lambda reading: reading.edges[0])
 
-    def _queue(self, runs: Iterable[Run]) -> None:
+    def _queue(self, runs: Iterable[Run], trimmed: int = 0) -> None:
         """The longest goes first, then that of a heavy kernel, which an embedding or a head seldom uses."""
         for run in runs:
             is_light = self._text.codes[run[0]] not in self._text.alphabet.work
-            heappush(self._waiting, (-len(run), is_light, next(self._turn), run))
+            heappush(self._waiting, (-len(run), is_light, next(self._turn), run, trimmed))
 
-    def _weigh(self, run: Run) -> None:
+    def _weigh(self, run: Run, trimmed: int) -> None:
         first = bisect_right(self._kept, run[0], key=lambda other: other.edges[-1])
         end = bisect_right(self._kept, run[-1], key=lambda other: other.edges[0])
         others = self._kept[first:end]
@@ -63,7 +64,8 @@ class _Weighing:
             return
         reading = Reading(self._text, run, *place(self._text, run))
         if shorter := _without_a_false_outer_layer(reading):
-            self._queue(between_seams(self._text, shorter, self._seams))
+            if trimmed < _MOST_FALSE_LAYERS:
+                self._queue(between_seams(self._text, shorter, self._seams), trimmed + 1)
         elif not _counts_layers(reading):
             return
         elif shared_end is not None:
