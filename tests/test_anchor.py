@@ -175,6 +175,25 @@ def test_what_the_trace_cannot_check_is_asserted(tmp_path):
     assert "asserted by the user" in result.done.stdout
 
 
+def test_another_count_by_cadence_is_a_note_and_no_refusal(tmp_path):
+    """Each layer has two like blocks, which cadence counts as layers."""
+    block = ["norm", "qkv", "attention", "out", "norm", "up", "act", "down"]
+    recording = record("prepare", "embed", *(block * 2) * DEPTH, "norm", "head", "sample")
+    result = labelled(tmp_path, recording, *claim("attention"), "--anchor-stride", 2)
+    assert result.report["stacks"][0]["verification"] == "asserted"
+    assert "suggests 12 layers there, not 6" in result.done.stdout
+
+
+def test_a_head_inside_the_claimed_pass_is_proof_where_cadence_sees_nothing(tmp_path):
+    recording = record(*["mark", "down"] * 4, "head", "argmax", "embed", *["mark", "down"] * 2)
+    assert "another begins after the claimed L3" in labelled(tmp_path, recording, *claim("mark")).refusal
+
+
+def test_suggested_anchors_open_the_layer(tmp_path):
+    done = label(generate(MODEL, REPLAYS).write(tmp_path / "trace.json"), "--check", "--json")
+    assert done.summary["contents"]["anchors"][0]["anchor_regex"] == "nvjet_tst_64x32_64x8_TNT"
+
+
 def test_a_later_stage_needs_its_first_layer(tmp_path):
     trace = generate(Model(depth=DEPTH, first_layer=12), REPLAYS)
     assert "--first-layer" in labelled(tmp_path, trace, *claim(), name="PP-1.json").refusal

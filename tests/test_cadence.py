@@ -5,13 +5,14 @@ import json
 import pytest
 
 from random_cases import WRONG, try_case
-from support.product import guides_of, label
+from support.product import guides_of, label, report_of
 from synthetic import Capture, Damage, Model, damage, generate, judge
 
 GRAPHS = Capture(passes=("graph",) * 3, module_scopes=False)
 ATTENTION, MLP = "norm qkv rope attention out ", "norm up act down "
 LAYER, MOE = ATTENTION + MLP, ATTENTION + "norm router topk experts act experts combine "
 LINEAR = "norm in conv scan out " + MLP
+EXPERT = "nonzero index gemv silu gemv scatter "
 HEAD = "norm head sample "
 
 
@@ -55,6 +56,18 @@ STACKS = {
     "another first norm": [LAYER.replace("norm", "first_norm", 1)] + [LAYER] * 7,
     "extra work after the first layers": [LAYER + "select add "] * 3 + [LAYER] * 9,
     "two odd kernels in one layer": [LAYER] * 4 + [LAYER.replace("rope", "rope fill cast")] + [LAYER] * 7,
+    "an indexer in a few layers": [LAYER, LAYER.replace("rope", "compress logits topk rope"), LAYER, LAYER] * 3,
+    "a table look-up in one layer": [LAYER] * 5 + [LAYER.replace("qkv", "hash gather project gate qkv")] + [LAYER] * 6,
+    "one layer without attention": [LAYER] * 6 + [MLP] + [LAYER] * 4,
+    "one-off kernels in the first layer": [LAYER.replace("rope", "arange cos sin rope")] + [LAYER] * 7,
+    "norm names that alternate": [LAYER.replace("norm", "norm_odd"), LAYER.replace("norm", "norm_even")] * 5,
+    "no kernel that comes once in every layer": (
+        ["norm gemm window gemm norm gemm act gemm "] * 3 + ["norm gemm act act global gemm norm gemm act gemm "]
+    )
+    * 3,
+    "kernels that come twice": ["norm mix sinkhorn qkv attention out post norm mix sinkhorn up act down post "] * 8,
+    "a loop over as many experts as layers": [ATTENTION + "norm router " + EXPERT * 8 + "add "] * 8,
+    "a loop of any length": [ATTENTION + "norm router " + EXPERT * turns + "add " for turns in (3, 1, 9, 0, 4, 12)],
     "no cache write in the last layers": [LAYER.replace("rope", "rope cache")] * 8 + [LAYER] * 4,
 }
 
@@ -104,6 +117,110 @@ def test_unfused_norms_and_one_gemm_name_do_not_make_halves_into_layers(tmp_path
 )
 def test_a_count_of_eight_is_not_eight_layers(tmp_path, names):
     assert guide_starts(tmp_path, names, 8) is None
+
+
+def configured(tmp_path, names, **fields):
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    return label(write_kernels(tmp_path / "run.json", names), "--check", "--json", "--config", tmp_path)
+
+
+def stacks_of(done):
+    return [(stack["stack"], stack["depth"], stack["passes"]) for stack in done.succeeded().summary["stacks"]]
+
+
+def test_one_block_a_layer_is_found_through_the_configs_pattern(tmp_path):
+    blocks = {"M": "norm in conv scan out ", "*": "norm qkv rope attention out ", "E": "norm router experts combine "}
+    pattern = "MEM*EMEMM*EME"
+    names = ("prepare embed " + "".join(map(blocks.get, pattern)) + HEAD) * 2
+    assert stacks_of(configured(tmp_path, names, hybrid_override_pattern=pattern)) == [("layers", 13, 2)]
+    assert configured(tmp_path, names, hybrid_override_pattern="MEME*MEM*EMEM").code == 3
+    assert configured(tmp_path, names, num_hidden_layers=13).code == 3
+
+
+def test_neighbours_that_share_neither_half_are_found_through_the_configs_periods(tmp_path):
+    mixers = ["norm in conv scan project "] * 2 + [ATTENTION, "norm in conv scan project "]
+    layers = [mixers[n % 4] + ("norm router topk experts combine " if n % 2 else MLP) for n in range(12)]
+    periods = {"attn_layer_period": 4, "attn_layer_offset": 2, "expert_layer_period": 2, "expert_layer_offset": 1}
+    done = configured(
+        tmp_path, "prepare embed " + "".join(layers) + HEAD, num_hidden_layers=12, num_experts=8, **periods
+    )
+    assert stacks_of(done) == [("layers", 12, 1)]
+
+
+def test_two_towers_of_one_depth_are_two_stacks(tmp_path):
+    towers = ["".join(f"{tower}_{name} " for name in ("embed " + LAYER * 6 + HEAD).split()) for tower in ("in", "out")]
+    source = write_kernels(tmp_path / "run.json", "".join(towers) * 2)
+    assert stacks_of(label(source, "--check", "--json", "--num-layers", 6)) == [("layers", 6, 2), ("layers 2", 6, 2)]
+    done = configured(tmp_path, "".join(towers) * 2, encoder_layers=6, decoder_layers=6)
+    assert stacks_of(done) == [("encoder_layers", 6, 2), ("decoder_layers", 6, 2)]
+
+
+def test_a_mark_that_the_head_uses_too_does_not_shift_the_layers(tmp_path):
+    """`topk` comes as often as there are layers: the dense one lacks it, and the sampler has it."""
+    starts = guide_starts(tmp_path, "prepare embed " + LAYER + MOE * 7 + "norm head topk pick", 8)
+    assert starts == [(0, 2), *((number, 11 + 12 * (number - 1)) for number in range(1, 8))]
+
+
+def replayed(tmp_path, names, edit, *flags):
+    """Two launches of one graph. `edit` changes the second's kernels."""
+    events = []
+    for turn in (1, 2):
+        slot = {"ph": "X", "cat": "kernel", "pid": 0, "tid": 7, "dur": 9, "args": {"correlation": turn}}
+        kernels = [slot | {"name": name, "ts": 10_000 * turn + 10 * at} for at, name in enumerate(names.split())]
+        launch = slot | {"cat": "cuda_runtime", "name": "cudaGraphLaunch", "pid": 9, "ts": 10_000 * turn - 20}
+        events += [launch, *(edit(kernels) if turn == 2 else kernels)]
+    (tmp_path / "run.json").write_text(json.dumps({"traceEvents": events}))
+    label(tmp_path / "run.json", "--output", tmp_path / "view.json", *flags).succeeded()
+    return [row for row in report_of(tmp_path / "view.json")["layers"] if row["pass_index"] == 1]
+
+
+def test_other_work_on_a_replays_own_stream_is_in_no_layer(tmp_path):
+    def with_preparation(kernels):
+        for number, kernel in enumerate(kernels[20:32]):
+            own = kernel | {"ts": kernel["ts"] + 9, "dur": 1, "args": {"correlation": 10 + number}}
+            call = {"cat": "cuda_runtime", "name": "cudaLaunchKernel", "pid": 9, "ts": kernel["ts"]}
+            kernels += [own | {"name": f"prepare_{number}"}, own | call]
+        return kernels
+
+    rows = replayed(tmp_path, "embed " + LAYER * 8 + HEAD, with_preparation, "--num-layers", 8)
+    assert [(row["layer_id"], row["kernels"]) for row in rows] == [(number, 9) for number in range(8)]
+
+
+def test_names_out_of_order_in_a_replay_are_a_doubt(tmp_path):
+    def with_two_layers_sorted(kernels):
+        for kernel, name in zip(kernels[37:55], sorted((LAYER * 2).split()), strict=True):
+            kernel["name"] = name
+        return kernels
+
+    rows = replayed(tmp_path, "embed " + LAYER * 10 + HEAD, with_two_layers_sorted, "--num-layers", 10)
+    assert [row["layer_id"] for row in rows] == list(range(10))
+    assert [row["layer_id"] for row in rows if row["doubt"]] == [4, 5]
+
+
+def test_the_count_of_uncertain_kernels_covers_a_wrong_cut(tmp_path):
+    """Nothing shows whether the look-up closes one layer or opens the next, as it does."""
+    layers = [LAYER] * 3 + ["hash gather gate " + LAYER] + [LAYER] * 4
+    rows = replayed(tmp_path, "embed " + "".join(layers) + HEAD, list, "--num-layers", 8)
+    assert [row["kernels"] for row in rows[2:4]] == [12, 9]
+    assert {found["uncertain_kernels"] for found in report_of(tmp_path / "view.json")["labelled_passes"]} == {3}
+
+
+def test_a_refusal_says_what_was_seen(tmp_path):
+    def refusal(names, depth):
+        done = label(write_kernels(tmp_path / "run.json", names), "--check", "--num-layers", depth)
+        assert done.code == 3
+        return done.stderr
+
+    assert "needs three layers" in refusal(("embed " + LAYER * 2 + HEAD) * 5, 2)
+    whole = refusal(("prepare embed " + LAYER * 6 + HEAD) * 5, 8)
+    assert "repeat 6 (5 runs" in whole
+    assert "Capture for longer" not in whole
+    assert "Capture for longer" in refusal(LAYER * 5 + HEAD + "embed " + LAYER * 3, 8)
+
+
+def test_no_draft_is_named_where_there_is_none(tmp_path):
+    source = write_kernels(tmp_path / "run.json", ("prepare embed " + LAYER * 6 + HEAD) * 3)
+    assert "draft" not in label(source, "--check", "--num-layers", 6).succeeded().stdout
 
 
 def test_a_middle_stage_has_only_a_send_and_a_receive_between_its_passes(tmp_path):

@@ -109,8 +109,7 @@ def test_a_later_stages_reference_gives_no_numbers_from_zero(against):
     against(trace, reference, "--first-layer", 4).is_right()
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_cuts_and_lost_kernels_never_shift_the_numbers(against, seed):
+def verdict_after_damage(against, seed):
     chance = random.Random(seed)
     model = Model(
         depth=chance.randint(3, 9),
@@ -129,7 +128,13 @@ def test_cuts_and_lost_kernels_never_shift_the_numbers(against, seed):
     stated = replace(model, depth=model.depth + chance.choice([0, 0, 0, -1, 1]))
     result = against(trace, generate(stated, EAGER))
     assert result.done.code in (0, 3)
-    assert (judge(trace, result.events).faults if result.done.code == 0 else []) == []
+    return judge(trace, result.events if result.done.code == 0 else [])
+
+
+def test_cuts_and_lost_kernels_never_shift_the_numbers(against):
+    verdicts = [verdict_after_damage(against, seed) for seed in range(40)]
+    assert [fault for verdict in verdicts for fault in verdict.faults] == []
+    assert sum(bool(verdict.labelled) for verdict in verdicts) >= 10
 
 
 def longest_common_length(first, second):

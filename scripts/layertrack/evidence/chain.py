@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, pairwise
 from operator import attrgetter
-from statistics import median
+from statistics import median_high
 
 from layertrack.evidence import names
 from layertrack.evidence.host import Host, Spans, launches_kernels, step_phase
@@ -58,12 +58,16 @@ class Alphabet:
         self.codes = {name: chr(number) for number, name in enumerate(kernel_names)}
         self.names = {code: name for name, code in self.codes.items()}
         self.norms, self.normalising = self._named(names.NORM), self._named(names.NORMALISES)
+        self.as_one_norm = dict.fromkeys(map(ord, self.norms), min(self.norms, default=""))
         self.attention, self.pointwise = self._named(names.ATTENTION), self._named(names.POINTWISE)
         self.samplers, self.hand_overs = self._named(names.SAMPLER), self._named(names.HAND_OVER)
         self.gradients, self.mixers = self._named(names.GRADIENT), self.attention | self._named(names.RECURRENCE)
         self.communication = frozenset(code for name, code in self.codes.items() if is_communication(name))
         # Work is what tells one block from another: matrix products, attention and the like.
         self.work = frozenset(self.names.keys() - self.norms - self.pointwise - self.communication)
+
+    def count_norms(self, codes: str) -> int:
+        return sum(code in self.normalising for code in codes)
 
     def _named(self, pattern: re.Pattern[str]) -> frozenset[str]:
         return frozenset(code for name, code in self.codes.items() if pattern.search(name))
@@ -129,10 +133,9 @@ class Chain:
         return frames
 
     def replays(self, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """All kernels of one graph replay share their launch's correlation id."""
-        for correlation, group in groupby(map(attrgetter("correlation"), self.kernels[start:end])):
+        for call, group in groupby(_calls(self.kernels[start:end])):
             first, start = start, start + len(list(group))
-            if correlation and start - first > 1:
+            if call and start - first > 1:
                 yield first, start
 
     def _cut_at_replays(self, frame: Frame) -> Iterator[Frame]:
@@ -160,7 +163,7 @@ class Chain:
         beside = (
             self.text[max(start - _EAGER_ATTENTION_REACH, 0) : start] + self.text[end : end + _EAGER_ATTENTION_REACH]
         )
-        return median(work) >= FEWEST_LAYERS and alphabet.attention.isdisjoint(beside)
+        return median_high(work) >= FEWEST_LAYERS and alphabet.attention.isdisjoint(beside)
 
     def _capture_outlasts(self, start: int, end: int) -> bool:
         """The capture's last replay is whole if the host waited for it, or if an earlier one was the same."""
@@ -214,21 +217,24 @@ class Chain:
         return layers
 
 
+def _calls(kernels: list[GpuEvent]) -> list[object]:
+    """All kernels of one graph replay share their launch or, where that was not recorded, its correlation id."""
+    return [kernel.launch or kernel.correlation for kernel in kernels]
+
+
 def _bystanders(kernels: list[GpuEvent]) -> set[GpuEvent]:
     """Work of another launch that ran during a graph replay, such as the next batch's preparation, on any stream."""
-    ids = list(map(attrgetter("correlation"), kernels))
-    sizes = {correlation: size for correlation, size in Counter(ids).items() if correlation and size > 1}
-    last = {correlation: at for at, correlation in enumerate(ids) if correlation in sizes}
-    found: set[GpuEvent] = set()
+    calls, found = _calls(kernels), set[GpuEvent]()
+    sizes = {call: size for call, size in Counter(calls).items() if call and size > 1}
+    last = {call: at for at, call in enumerate(calls) if call in sizes}
     at = 0
-    while last and at < len(ids):
-        own = ids[at]
-        end = last.pop(own, at) + 1
-        size = sizes.get(own, 1)
+    while last and at < len(calls):
+        own = calls[at]
+        end, size = last.pop(own, at) + 1, sizes.get(own, 1)
         if end - at > 2 * size:  # an id that is spread so thinly is a fault of the record, and no replay
             end = at + 1
         elif end - at > size:
-            found.update(k for k in kernels[at:end] if k.correlation != own and last.get(k.correlation, at) < end)
+            found.update(kernels[n] for n in range(at, end) if calls[n] != own and last.get(calls[n], at) < end)
         at = end
     return found
 

@@ -12,13 +12,15 @@ seam     A gap in which one pass ends and another begins. "AOnUDnHSEnQ" adds H, 
 reading  A run cut into layers, with the work before and after it: "E", three times "nQAOnUD", "nHS".
 fault    Why a reading is no whole pass: a code and its facts.
 
-The steps, in order, each in a module of its own:
+The steps, in order. `survey` takes the first four, and `stacks` the last:
 
 1. `runs` lists the runs of every mark in a frame, with `seams` and the one measure in `likeness`.
-2. `boundaries` cuts a run into layers, where its two ends say that a layer opens and closes.
+   Before that, `disorder` puts a replay's shuffled names back in order.
+2. `boundaries` cuts a run into a `reading`, where its two ends say that a layer opens and closes.
 3. `weighing` keeps the best reading of each span: the one with the most layers, unless it is a loop inside a layer.
    `pattern` adds the readings that only a config's layer kinds can find.
-4. `checks` is the table of faults, and `faults` has their words.
+4. `checks` is the table of faults, and `faults` has their words. They judge a `sighting`, which is a reading at its
+   place in the trace. `losses` looks for idle time that could hide a layer, and `direction` for backward passes.
 5. `stacks` gives numbers to the whole readings that have a known depth.
 
 Steps 1 to 4 never see the stated depth, apart from `pattern`, so a wrong depth cannot shape the layers.

@@ -20,7 +20,7 @@ _MOST_KINDS = 12  # of gaps, that are tried as the model for the rest
 # names. A first layer may hold one-off work; a head and an embedding lead to the neighbouring pass.
 _STRANGERS_FOR_A_KERNEL = 6
 _STRANGERS_IN_THE_LAST_LAYER = 3  # it sets nothing up, but a compiler may rename a few of its kernels
-_FIRST_STRANGER, _NEXT_STRANGER, _REPEAT = 1.5, 0.25, 0.05  # the same trade, in kernels, when an outer layer is traced
+_FIRST_STRANGER, _NEXT_STRANGER = 1.5, 0.25  # the same trade, in kernels, when an outer layer is traced
 _EMBEDDING_NORM_REACH = 4  # kernels between the first layer and the norm that closes a post-norm model's embedding
 
 
@@ -57,7 +57,9 @@ def place(text: Text, marks: Run) -> Boundaries:
         cut, uncertain = shown_from - 1, uncertain + 1
     cuts = {gap: _cut_like(text, gap, model[:cut], model[cut:]) for gap in kinds}
     opening, lacks = outer_part(lead, [gap[cuts[gap][0] :][::-1] for gap in claims])
-    if lacks and lead[opening:] and (first_norm_differs or lead[opening] in text.alphabet.norms):
+    opens_with_a_norm = first_norm_differs or lead[opening : opening + 1] in text.alphabet.norms
+    has_its_norm = lead[:opening][-1:] in {model[cut : cut + 1], *text.alphabet.norms}
+    if opens_with_a_norm and lead[opening:] and cut < len(model) and not has_its_norm:
         opening += 1
     closing, also_lacks = outer_part(tail, [gap[: cuts[gap][0]] for gap in claims])
     inner = (at + 1 + cuts[gap][0] for at, gap in zip(marks, gaps, strict=False))
@@ -125,7 +127,8 @@ def _first_norm_differs(text: Text, start: int, gap: str, cut: int, lead: str) -
 
 
 def _cut_like(text: Text, gap: str, closing: str, opening: str) -> tuple[int, int]:
-    """Carry the model's cut over to a gap between layers of other kinds."""
+    """Carry the model's cut over to a gap between layers of other kinds. A compiler gives norms many names."""
+    gap, closing, opening = (part.translate(text.alphabet.as_one_norm) for part in (gap, closing, opening))
     if opening and gap.startswith(closing + opening[0]):
         return len(closing), 0
     return _meeting(text, gap, _claims(gap, closing, opening[::-1], {*closing, *opening}))
@@ -135,16 +138,17 @@ def outer_part(outward: str, usual_parts: list[str]) -> tuple[int, int]:
     """How many kernels beyond the outermost mark are the outer layer's, and how many of a usual layer's it lacks."""
     fits = []
     for part in usual_parts:
-        wanted, score, found, best, cost = Counter(part), 0.0, 0, (0.0, 0, 0), _FIRST_STRANGER
+        counts = Counter(part)
+        wanted, score, best, cost = counts.copy(), 0.0, (0.0, 0), _FIRST_STRANGER
         for length, code in enumerate(outward, 1):
             if wanted[code]:
                 wanted[code] -= 1
-                score, found, cost = score + 1, found + 1, _FIRST_STRANGER
-                best = max(best, (score, -length, found))
-            elif code in wanted:
-                score -= _REPEAT
-            else:
+                score, cost = score + 1, _FIRST_STRANGER
+                best = max(best, (score, -length))
+            elif code not in counts:
                 score, cost = score - cost, _NEXT_STRANGER
-        lacks = len(part) - best[2]
-        fits.append((best[0] - lacks / 2, -best[1], lacks))
+            elif counts[code] == 1:  # any other may be one more turn of a loop
+                score -= _NEXT_STRANGER
+        found = Counter(outward[: -best[1]])
+        fits.append((best[0] - (counts - found).total() / 2, -best[1], sum(code not in found for code in part)))
     return max(fits)[1:]

@@ -40,17 +40,26 @@ def _matches(text: Text, mark: str, families: list[str], blocks: int) -> Iterato
     spelled = "".join(
         letters.setdefault(work.intersection(codes[a:b]), chr(len(letters))) for a, b in pairwise(positions)
     )
-    for found in re.finditer(_spelling(families[1:-1], blocks), spelled, re.DOTALL):
-        inner = positions[found.start() : found.end() + 1 : blocks]
+    for found in re.finditer(f"(?=({_spelling(families[1:-1], blocks)}))", spelled, re.DOTALL):
+        inner = positions[found.start() : found.end(1) + 1 : blocks]
         example = {family: codes[a:b] for family, (a, b) in zip(families[1:-1], pairwise(inner), strict=True)}
         first, last = example[families[0]], example[families[-1]]
         opening, lacks = outer_part(codes[max(inner[0] - 2 * len(first), 0) : inner[0]][::-1], [first[::-1]])
         closing, also_lacks = outer_part(codes[inner[-1] : inner[-1] + 2 * len(last)], [last])
-        if max(lacks, also_lacks) <= _MOST_LACKING and all(map(work.intersection, example.values())):
+        if max(lacks, also_lacks) <= _MOST_LACKING and _are_those_kinds(text, example):
             start = inner[0] - opening
-            start -= bool(lacks and start and codes[start - 1] in text.alphabet.norms)
+            start -= bool(start and codes[start - 1] in text.alphabet.norms and codes[start] != first[0])
             light = (next(at for at, code in enumerate(side) if code in work) for side in (first, first[::-1]))
             yield Reading(text, (start, *inner), (start, *inner, inner[-1] + closing), max(*light, lacks, also_lacks))
+
+
+def _are_those_kinds(text: Text, example: dict[str, str]) -> bool:
+    """Each kind does work, and a kernel that is named as attention runs in no other kind."""
+    alphabet = text.alphabet
+    return all(
+        alphabet.work.intersection(layer) and ("attention" in family or alphabet.attention.isdisjoint(layer))
+        for family, layer in example.items()
+    )
 
 
 def _spelling(families: list[str], blocks: int) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise, takewhile
@@ -46,6 +47,18 @@ class Reading:
     @cached_property
     def kernel_names(self) -> frozenset[str]:
         return frozenset(map(self.text.alphabet.names.__getitem__, self.vocabulary))
+
+    @cached_property
+    def in_step(self) -> Counter[str]:
+        """The kernels that come equally often in every inner layer, and how often."""
+        first, *others = map(Counter, dict.fromkeys(self.layers[1:-1]))
+        return Counter({code: n for code, n in first.items() if all(other[code] == n for other in others)})
+
+    def surplus_in(self, layer: int) -> list[int]:
+        """How much more often than in the inner layers each work kernel of `in_step` comes in this one."""
+        return [
+            self.layers[layer].count(code) - n for code, n in self.in_step.items() if code in self.text.alphabet.work
+        ]
 
     @cached_property
     def beside(self) -> tuple[str, str]:

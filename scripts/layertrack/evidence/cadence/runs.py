@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -15,23 +14,17 @@ from layertrack.evidence.chain import FEWEST_LAYERS
 
 # Marks that keep step give the same layers. The second is for when the first also serves elsewhere by chance.
 _MARKS_IN_STEP = 2
+_REGULAR_SHARE = 0.15  # of a kernel's uses; one GEMM name serves up to seven matrices in a layer
 _OUTER_WORK = 48  # kernels of a sampler or of input preparation that are worth looking at
 # The characters read for one frame's marks: all marks of a small frame, and the commonest of a huge one.
 _BUDGET, _BUDGET_PER_KERNEL = 10**6, 20
-# Unequal layers are compared by their durations, which is slow. Real frames need up to 20 looks a kernel; noise 100.
-_TIMED, _TIMED_PER_KERNEL = 50_000, 25
 
 
 Run = tuple[int, ...]  # the position of each mark
 
 
 def runs_in(text: Text, seams: Seams) -> Iterator[Run]:
-    budget = _TIMED + _TIMED_PER_KERNEL * len(text.codes)
     for mark in marks_in(text):
-        budget -= sum(text.timed_spans)
-        text.timed_spans.clear()
-        if budget < 0:
-            return
         start = text.codes.find(mark)
         inner = text.codes[start + len(mark) : text.codes.rfind(mark)].split(mark)
         positions = tuple(accumulate((len(gap) + len(mark) for gap in inner), initial=start))
@@ -60,22 +53,27 @@ def outside(codes: str, marks: Run) -> tuple[str, str]:
 
 
 def marks_in(text: Text) -> list[str]:
-    """Two kernels in a row are a mark of their own where each also comes without the other."""
-    codes, work = text.codes, text.alphabet.work
-    counts = Counter(codes)
-    pairs = Counter(map(add, codes, codes[1:]))
-    found = {mark: n for mark, n in pairs.items() if n < min(counts[mark[0]], counts[mark[1]]) and mark[0] != mark[1]}
-    firsts = {mark: codes.find(mark) for mark, n in (counts | Counter(found)).items() if n >= FEWEST_LAYERS}
-    found |= counts
+    codes, work, found = text.codes, text.alphabet.work, _possible_marks(text.codes)
+    firsts = {mark: codes.find(mark) for mark in found}
     chosen, budget = [], _BUDGET + _BUDGET_PER_KERNEL * len(codes)
     in_step: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
     for mark in sorted(firsts, key=lambda m: (len(m), -found[m], m[0] not in work, -text.duration_ns(firsts[m]))):
         first, last = firsts[mark], codes.rfind(mark)
         period = (last - first) / (found[mark] - 1)
-        spans = in_step[found[mark]]
-        near = spans[bisect_left(spans, (first - period,)) : bisect_left(spans, (first + period,))]
-        others = sum(abs(first - a) < period > abs(last - b) for a, b in near)
+        others = sum(abs(first - a) < period > abs(last - b) for a, b in in_step[found[mark]])
         if others < _MARKS_IN_STEP and (budget := budget - (last - first)) > 0:
-            insort(spans, (first, last))
+            in_step[found[mark]].append((first, last))
             chosen.append(mark)
     return chosen
+
+
+def _possible_marks(codes: str) -> dict[str, int]:
+    """Kernels with a regular neighbour. The two are a mark of their own where each also comes without the other."""
+    counts, found = Counter(codes), {}
+    for pair, count in Counter(map(add, codes, codes[1:])).items():
+        rarer = min(counts[pair[0]], counts[pair[1]])
+        if count >= max(FEWEST_LAYERS, _REGULAR_SHARE * rarer):
+            found.update({code: counts[code] for code in pair})
+            if count < rarer and pair[0] != pair[1]:
+                found[pair] = count
+    return found

@@ -42,38 +42,27 @@ class Seams:
         return parts
 
     def _among(self, gaps: tuple[str, ...], lead: str, tail: str) -> list[int]:
-        counts = Counter(gaps)
-        names = {gap: frozenset(gap) for gap in counts}
-        kinds: Counter[Names] = Counter()
-        for gap, count in counts.items():
-            kinds[names[gap]] += count
-        sampling = {gap for gap in counts if not self._alphabet.samplers.isdisjoint(gap)}
-        if 0 < len(sampling) < len(counts):
+        names = {gap: frozenset(gap) for gap in set(gaps)}
+        sampling = {gap for gap in names if not self._alphabet.samplers.isdisjoint(names[gap])}
+        if 0 < len(sampling) < len(names):
             return [at for at, gap in enumerate(gaps) if gap in sampling]
-        ordinary, additions = self._additions(kinds)
+        ordinary, additions = self._additions(Counter(map(names.__getitem__, gaps)))
         if not additions:
             return []
         opening, closing = _foreign(reversed(lead), ordinary), _foreign(tail, ordinary)
         seams = {kind for kind, added in additions.items() if self._closes_and_opens(added, closing, opening)}
         most = max(additions.values(), key=self._weight)
-        if (
-            not seams
-            and not self._has_hard_ends
-            and self._weight(most) >= _AS_FOREIGN * self._weight({*opening, *closing})
-        ):
-            seams = {
-                kind
-                for kind, added in additions.items()
-                if self._weight(added & most) >= _AS_FOREIGN * self._weight(most)
-            }
+        has_weak_ends = self._weight(most) >= _AS_FOREIGN * self._weight({*opening, *closing})
+        if not seams and has_weak_ends and not self._has_hard_ends:
+            enough = _AS_FOREIGN * self._weight(most)
+            seams = {kind for kind, added in additions.items() if self._weight(added & most) >= enough}
         return [at for at, gap in enumerate(gaps) if names[gap] in seams]
 
     def _additions(self, kinds: Counter[Names]) -> tuple[set[str], dict[Names, Names]]:
         """The layers' own names, and what each other kind of gap adds to them."""
-        gaps_with: dict[str, int] = {}
+        gaps_with: Counter[str] = Counter()
         for kind, count in kinds.items():
-            for name in kind:
-                gaps_with[name] = gaps_with.get(name, 0) + count
+            gaps_with.update(dict.fromkeys(kind, count))
         enough = _ORDINARY_SHARE * kinds.total()
         ordinary = {name for name, count in gaps_with.items() if count >= enough}
         layer_kinds: list[Names] = []

@@ -35,7 +35,8 @@ class Candidate:
     first_run: tuple[Gpu, Pass]  # only to suggest anchors from
 
     def __str__(self) -> str:
-        return f"{self.depth} ({self.runs} {'run' if self.runs == 1 else 'runs'}; {', '.join(self.kernels)})"
+        kernels = f"; {', '.join(self.kernels)}" if self.kernels else ""
+        return f"{self.depth} ({self.runs} {'run' if self.runs == 1 else 'runs'}{kernels})"
 
 
 @dataclass
@@ -66,10 +67,11 @@ class Labeller:
         for own in sorted(depths, key=lambda own: (own.edges[0], -own.edges[-1])):
             if own.edges[1] > end:
                 self._passes[own], end = survey.pass_of(own, depths[own]), own.edges[-1]
-        findings = Findings(list(self._passes.values()), list(self._left_out(listed)))
-        if drafts := len(survey.chain.draft_steps):
-            findings.notes.append(f"The draft steps of speculative decoding ({drafts}) carry no guides.")
-        elif not findings.left_out and survey.short_passes_between(list(self._passes)):
+        drafts = self._shallow_passes()
+        findings = Findings(list(self._passes.values()), list(self._left_out(listed, drafts)))
+        if steps := len(survey.chain.draft_steps):
+            findings.notes.append(f"The draft steps of speculative decoding ({steps}) carry no guides.")
+        elif drafts or (not findings.left_out and survey.short_passes_between(list(self._passes))):
             findings.notes.append(
                 "The layers' kernels also run between the passes, as a draft model's do, without guides."
             )
@@ -144,14 +146,27 @@ class Labeller:
             nearest.sightings.append(own)
         return stacks
 
-    def _left_out(self, listed: Collection[GpuEvent]) -> Iterator[LeftOut]:
+    def _shallow_passes(self) -> set[Sighting]:
+        """Whole passes of a labelled stack's kernels that have the same few layers every time, as a draft model's."""
+        found = set()
+        for model in self._survey.models:
+            depth = max((own.reading.depth for own in model if own in self._passes), default=0)
+            whole = [own for own in model if 2 * own.reading.depth <= depth and not self._survey.faults[own]]
+            counts = Counter(own.reading.depth for own in whole)
+            found |= {own for own in whole if counts[own.reading.depth] > 1 and own not in self._passes}
+        return found
+
+    def _left_out(self, listed: Collection[GpuEvent], drafts: Collection[Sighting]) -> Iterator[LeftOut]:
         """One entry for each pass, in however many parts it was seen."""
         survey = self._survey
         longest_ns = max((own.wall_ns for own in survey.sightings), default=0)
         for model in survey.models:
             labelled = Counter((found.stack, found.depth) for own in model if (found := self._passes.get(own)))
             stack, depth = max(labelled, key=labelled.__getitem__, default=("layers", 0))
-            in_order = sorted((own for own in model if not own.reading.has_a_rival), key=lambda own: own.edges[0])
+            in_order = sorted(
+                (own for own in model if not own.reading.has_a_rival and own not in drafts),
+                key=lambda own: own.edges[0],
+            )
             for earlier, own in zip([None, *in_order], in_order, strict=False):
                 fault = survey.faults[own] or (Fault(Code.OTHER_DEPTH, depth) if depth else None)
                 if not fault or fault.code is Code.DRAFT_STEPS or survey.directions[own] is Direction.BACKWARD:

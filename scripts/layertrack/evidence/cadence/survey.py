@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import pairwise
 
 from layertrack.evidence.cadence.checks import Peers, first_fault
 from layertrack.evidence.cadence.direction import Direction, directions
+from layertrack.evidence.cadence.disorder import in_order
 from layertrack.evidence.cadence.faults import Code, Fault
 from layertrack.evidence.cadence.likeness import Text
 from layertrack.evidence.cadence.pattern import readings_by_pattern
 from layertrack.evidence.cadence.reading import Reading
 from layertrack.evidence.cadence.sighting import Sighting, by_model
 from layertrack.evidence.cadence.weighing import readings_in
-from layertrack.evidence.chain import Chain, Outline
+from layertrack.evidence.chain import REPLAY, Chain, Outline
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.model import Pass, short_name
 
@@ -105,9 +105,7 @@ class Survey:
 def landmarks(reading: Reading) -> list[str]:
     """The kernels that come equally often in every inner layer: work first, and those that come once first."""
     alphabet = reading.text.alphabet
-    first, *others = map(Counter, dict.fromkeys(reading.layers[1:-1]))
-    in_step = [code for code, count in first.items() if all(other[code] == count for other in others)]
-    in_step.sort(key=lambda code: (code not in alphabet.work, first[code]))
+    in_step = sorted(reading.in_step, key=lambda code: (code not in alphabet.work, reading.in_step[code]))
     return list(dict.fromkeys(short_name(alphabet.names[code], 48) for code in in_step))
 
 
@@ -117,6 +115,7 @@ def _sightings(chain: Chain, depths: Collection[Depth]) -> Iterator[Sighting]:
         key = codes, has_hard_ends = chain.text[frame.start : frame.end], bool(frame.opened_by and frame.closed_by)
         if key not in known:
             text = Text(codes, chain.kernels[frame.start : frame.end], chain.alphabet, frame.is_backward)
+            text = in_order(text) if frame.opened_by == REPLAY else text
             known[key] = readings_in(text, has_hard_ends=has_hard_ends)
             for depth in (depth for depth in depths if depth.kinds):
                 known[key] = _with_pattern(known[key], text, depth)

@@ -7,11 +7,11 @@ stack. Where one run lies inside a single layer of another, it is either a loop 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import count, pairwise
-from statistics import median
 
 from layertrack.evidence.cadence.boundaries import place
 from layertrack.evidence.cadence.likeness import ALIKE, LEAST_WORK, SAME_KIND, Text
@@ -21,12 +21,12 @@ from layertrack.evidence.cadence.seams import Seams
 
 _TWINS_SHARE = 0.25  # of neighbours that are of one kind; a hybrid stack of two to one has a third
 _SPARE_MARKS = 2  # one in the embedding and one in the head
-_MOST_FALSE_LAYERS = 8  # at the ends of a run; with more it is no stack, and each costs a look at the whole run
 _ONE_STACK = 0.1  # likeness of the layers on either side of one; two towers may share a mark, but nothing more
 _MOST_EXAMPLES = 6  # kinds of layer
-_OTHER_ATTENTION = 0.8  # layers so alike differ only in their attention, whether or not its name says so
+_NEARLY_THE_SAME = 0.8  # likeness of layers that differ in one kernel, such as their attention
+_GOOD_PART = 0.2  # of a layer's work kernels; a first layer may lack one or two and be whole
+_MOST_TRIMS = 4  # of false outer layers, before a run is given up
 _FILLS_A_PASS = 0.75  # of its kernels, for a stack
-_ONE_LAYERS_WORTH = 1.25  # of the usual layer's length, for two unlike neighbours together
 
 
 def readings_in(text: Text, *, has_hard_ends: bool) -> list[Reading]:
@@ -46,13 +46,13 @@ class _Weighing:
             self._weigh(*heappop(self._waiting)[-2:])
         return sorted([*self._kept, *self._rivals.values()], key=lambda reading: reading.edges[0])
 
-    def _queue(self, runs: Iterable[Run], trimmed: int = 0) -> None:
+    def _queue(self, runs: Iterable[Run], trims: int = 0) -> None:
         """The longest goes first, then that of a heavy kernel, which an embedding or a head seldom uses."""
-        for run in runs:
+        for run in runs if trims <= _MOST_TRIMS else ():
             is_light = self._text.codes[run[0]] not in self._text.alphabet.work
-            heappush(self._waiting, (-len(run), is_light, next(self._turn), run, trimmed))
+            heappush(self._waiting, (-len(run), is_light, next(self._turn), run, trims))
 
-    def _weigh(self, run: Run, trimmed: int) -> None:
+    def _weigh(self, run: Run, trims: int) -> None:
         first = bisect_right(self._kept, run[0], key=lambda other: other.edges[-1])
         end = bisect_right(self._kept, run[-1], key=lambda other: other.edges[0])
         others = self._kept[first:end]
@@ -64,15 +64,16 @@ class _Weighing:
             return
         reading = Reading(self._text, run, *place(self._text, run))
         if shorter := _without_a_false_outer_layer(reading):
-            if trimmed < _MOST_FALSE_LAYERS:
-                self._queue(between_seams(self._text, shorter, self._seams), trimmed + 1)
+            self._queue(between_seams(self._text, shorter, self._seams), trims + 1)
         elif not _counts_layers(reading):
             return
         elif shared_end is not None:
             # Both claim one layer. It goes to the reading in which it is more like its neighbour.
             if reading.likenesses(1)[-1 - shared_end] > others[0].likenesses(1)[shared_end]:
                 self._kept[first:end] = [reading]
-                self._queue(between_seams(self._text, _without_mark(others[0].marks, shared_end), self._seams))
+                self._queue(
+                    between_seams(self._text, _without_mark(others[0].marks, shared_end), self._seams), trims + 1
+                )
         elif (verdicts := {_prevails(reading, other) for other in others}) <= {True}:
             self._kept[first:end] = [reading]
         elif False not in verdicts:
@@ -94,6 +95,10 @@ def _without_a_false_outer_layer(reading: Reading) -> Run | None:
     """The embedding or the head may use the mark too, and the capture may cut a layer."""
     alike, known = reading.likenesses(1), set[str]().union(*set(reading.layers[1:-1]))
     for at in (0, -1):
+        # Work that one outer layer lacks and the other has twice: every layer is off by one.
+        surpluses = zip(reading.surplus_in(at), reading.surplus_in(-1 - at), strict=True)
+        if sum(own < 0 < other for own, other in surpluses) > 1:
+            return _without_mark(reading.marks, at)
         if alike[at] < ALIKE or sum(code not in known for code in reading.layers[at]) > len(reading.usual):
             return _without_mark(reading.marks, at)
     return None
@@ -105,23 +110,37 @@ def _is_within_a_layer(inner: tuple[int, ...], outer: tuple[int, ...]) -> bool:
 
 def _counts_layers(reading: Reading) -> bool:
     """False if it joins two stacks, or counts parts of layers that resemble each other."""
-    alike, lengths = reading.likenesses(1), list(map(len, reading.layers))
-    if min(alike) < ALIKE or min(reading.likenesses(2)) < _ONE_STACK:
+    alike = reading.likenesses(1)
+    if min(alike) < ALIKE or min(reading.likenesses(2)) < _ONE_STACK or _has_a_layer_in_two_parts(reading, alike):
         return False
-    most = _ONE_LAYERS_WORTH * median(lengths)
-    if any(score < SAME_KIND and a + b <= most for score, (a, b) in zip(alike, pairwise(lengths), strict=True)):
-        return False
-    normalising = reading.text.alphabet.normalising
-    norms = [sum(code in normalising for code in layer) for layer in set(reading.layers[1:-1])]
+    norms = list(map(reading.text.alphabet.count_norms, set(reading.layers[1:-1])))
     if sum(score >= SAME_KIND for score in alike) >= _TWINS_SHARE * len(alike):
         return bool(min(norms)) == bool(max(norms))
     # Two kinds take turns: dense and MoE layers, or attention and MLP. A layer has a norm before each of its halves.
     mixes = {not reading.text.alphabet.mixers.isdisjoint(layer) for layer in reading.layers}
-    if len(mixes) > 1 and min(alike) < _OTHER_ATTENTION:
+    if len(mixes) > 1 and min(alike) < _NEARLY_THE_SAME:
         return False
     if not max(norms):
         return all(map(reading.text.twice_apart, reading.spans[1:-1]))
     return min(norms) > 1 or (mixes == {True} and min(norms) == max(norms))
+
+
+def _has_a_layer_in_two_parts(reading: Reading, alike: list[float]) -> bool:
+    """Two unlike neighbours together hold one common layer's work or norms, and each lacks a good part of it.
+
+    The mark then comes twice in some layers, as a rotary embedding does where an indexer has its own.
+    """
+    alphabet = reading.text.alphabet
+    common = [layer for layer, uses in Counter(reading.layers).most_common(_MOST_EXAMPLES) if uses > 1]
+    wholes = [Counter(filter(alphabet.work.__contains__, layer)) for layer in common]
+    for pair in {pair for pair, score in zip(pairwise(reading.layers), alike, strict=True) if score < SAME_KIND}:
+        norms, (first, second) = list(map(alphabet.count_norms, pair)), map(Counter, pair)
+        if all(norms) and sum(norms) == alphabet.count_norms(reading.usual):
+            return True
+        for whole in (whole for whole in wholes if whole <= first + second):
+            if min((whole - first).total(), (whole - second).total()) >= max(2, _GOOD_PART * whole.total()):
+                return True
+    return False
 
 
 def _prevails(reading: Reading, other: Reading) -> bool | None:
@@ -143,16 +162,29 @@ def _is_a_close_rival(run: Run, other: Reading) -> bool:
 
 def _explains_more(reading: Reading, other: Reading) -> bool:
     """Both count the same layers, but one of them also counts a mark that the embedding or the head uses."""
-    if sum(reading.edges[0] <= mark < reading.edges[-1] - 1 for mark in other.marks) > reading.depth:
+    between_marks = sum(reading.marks[0] <= mark < reading.marks[-1] for mark in other.marks)
+    in_layers = sum(reading.edges[0] <= mark < reading.edges[-1] - 1 for mark in other.marks)
+    if max(between_marks + 1, in_layers) > reading.depth:  # the spare mark is a layer's, and this one skips it
+        return False
+    if reading.depth == other.depth and _support(reading) < _support(other):
         return False
     (start, *_, end), (other_start, *_, other_end) = reading.edges, other.edges
-    examples = list(dict(zip(reading.layers[1:-1], reading.spans[1:-1], strict=True)).values())[:_MOST_EXAMPLES]
+    usual = reading.spans[reading.layers.index(reading.usual)]
     gained, given_up = (
-        reading.text.count_like(examples, [*range(a, b), *range(c, d)])
+        reading.text.count_like(usual, [*range(a, b), *range(c, d)])
         for a, b, c, d in ((start, other_start, other_end, end), (other_start, start, end, other_end))
     )
+    has_a_work_mark, in_step = _support(other)
+    if other.depth > reading.depth and has_a_work_mark and in_step > 1 and given_up - gained >= LEAST_WORK:
+        return False  # it lacks a real layer, however vague that layer's boundary is
     doubt = reading.is_vague * reading.uncertain_kernels - other.is_vague * other.uncertain_kernels
     return given_up - gained + doubt / 2 < LEAST_WORK * (other.depth > reading.depth)
+
+
+def _support(reading: Reading) -> tuple[bool, int]:
+    """Whether its mark is work, and how much other work is in step with it from the first layer to the last."""
+    text, surpluses = reading.text, zip(reading.surplus_in(0), reading.surplus_in(-1), strict=True)
+    return text.codes[reading.marks[0]] in text.alphabet.work, sum(pair == (0, 0) for pair in surpluses)
 
 
 def _is_a_loop(inner: Reading, outer: Reading) -> bool | None:

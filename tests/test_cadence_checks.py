@@ -1,0 +1,71 @@
+"""Each check in cadence's table, with a written-out trace that gets labels without it."""
+
+import json
+
+import pytest
+
+from layertrack.evidence.cadence import checks
+from support.product import label
+
+LAYER = "norm qkv rope attention out norm up act down "
+HEAD = "norm head sample "
+QUANTISED = "norm quant gemm sum attention quant gemm sum "
+DRAFT = "fuse lookup " + LAYER + "norm project pick "
+PASS = "prepare embed " + LAYER * 6 + HEAD
+
+
+def write(path, names):
+    """Each kernel has a launch. `~name` is a launch whose kernel was lost; with `...`, a pause, there are none."""
+    events, launches_are_recorded = [], "..." not in names
+    for at, name in enumerate(names.replace("...", "~lost " * 9).split()):
+        slot = {"ph": "X", "ts": 1000 + 10 * at, "args": {"correlation": 1 + at}}
+        if launches_are_recorded:
+            events.append(slot | {"cat": "cuda_runtime", "name": "cudaLaunchKernel", "pid": 9, "tid": 9, "dur": 1})
+        if not name.startswith("~"):
+            events.append(slot | {"cat": "kernel", "name": name, "pid": 0, "tid": 7, "dur": 9})
+    path.write_text(json.dumps({"traceEvents": events}))
+    return path
+
+
+def lost(names):
+    return "".join(f"~{name} " for name in names.split())
+
+
+# The kernels, the depth that they seem to have, and words from the reason that they are left out.
+EXAMPLES = {
+    checks.is_one_batch: ("embed embed " + LAYER * 6 + HEAD * 2, 6, "micro-batches"),
+    checks.is_no_draft: (
+        "prepare embed " + LAYER * 9 + HEAD + "accept " + DRAFT * 4 + "".join(f"commit_{n} " for n in range(30)),
+        4,
+        "fits no whole pass",
+    ),
+    checks.start_is_shown: (LAYER * 6 + HEAD, 6, "its start is not shown"),
+    checks.no_launches_are_lost: (
+        "prepare embed " + LAYER * 3 + lost(LAYER) + LAYER * 3 + HEAD,
+        6,
+        "9 of its launches",
+    ),
+    checks.end_is_shown: ("prepare embed " + LAYER * 6, 6, "its end is not shown"),
+    checks.no_layer_lies_beside_it: (
+        "prepare embed " + QUANTISED * 6 + "quant gemm sum " + HEAD,
+        6,
+        "right beside it",
+    ),
+    checks.no_pause_hides_a_layer: ("prepare embed " + LAYER * 3 + "... " + LAYER * 3 + HEAD, 6, "idle"),
+    checks.is_not_cut_short: ("cast fill " + LAYER * 4 + HEAD + PASS, 4, "other passes of the same kernels have 6"),
+}
+
+
+def test_every_check_has_an_example():
+    assert set(EXAMPLES) == set(checks.CHECKS)
+
+
+@pytest.mark.parametrize("check", EXAMPLES, ids=lambda check: check.__name__)
+def test_the_example_is_refused_by_its_check_and_by_no_other(tmp_path, monkeypatch, check):
+    names, depth, reason = EXAMPLES[check]
+    flags = write(tmp_path / "run.json", names), "--check", "--num-layers", depth
+    refused = label(*flags)
+    assert refused.code == 3
+    assert reason in refused.stderr
+    monkeypatch.setattr(checks, "CHECKS", [other for other in checks.CHECKS if other is not check])
+    assert label(*flags).code == 0
