@@ -190,8 +190,16 @@ def test_a_guide_in_doubt_is_counted_and_stays_out_of_the_figures(tmp_path):
     assert 2 not in {event["args"]["layer_id"] for event in result.events if event.get("cat") == "layer_part"}
     row = list(csv.DictReader((tmp_path / "t.csv").read_text().splitlines()))[2]
     assert (row["doubt"], row["kind"], row["median_wall_us"]) == (doubt, "doubt", "")
-    assert "In doubt: 1 of 6 guides (L2)" in result.done.stdout
+    assert "In doubt: 1 of 6 guides (L2), in pass 0." in result.done.stdout
     assert "Exact" not in result.done.stdout + json.dumps(result.report)
+
+
+def test_the_hole_that_lost_kernels_leave_is_no_stall(tmp_path):
+    trace = generate(Network(depth=6), Capture(passes=("eager",) * 2))
+    lost = damage(trace, Damage(lost=((trace.index_of(1, layer=3, role="up"), 3),)))
+    report = labelled(tmp_path, lost).report
+    assert [(layer["pass_index"], layer["layer_id"]) for layer in report["layers"] if layer["doubt"]] == [(1, 3)]
+    assert report["stalls"] == []
 
 
 def test_a_late_anchor_gives_no_kinds(tmp_path):

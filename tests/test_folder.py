@@ -51,6 +51,12 @@ def test_one_failure_does_not_stop_the_rest(tmp_path, damaged, code):
     assert {path.name.split(".")[0] for path in (tmp_path / "views").iterdir()} == {"TP-1"}
 
 
+def test_ranks_that_fail_for_one_cause_share_one_message(tmp_path):
+    done = label(folder_of(tmp_path, *[UNSCOPED] * 3), "--check")
+    assert done.stderr.count("depth is not known") == 1
+    assert "TP-0.trace.json.gz and 2 more traces: " in done.stderr
+
+
 def test_a_second_run_overwrites_nothing_and_takes_no_output_for_a_rank(tmp_path):
     folder = folder_of(tmp_path, RANKS[0])
     label(folder).succeeded()

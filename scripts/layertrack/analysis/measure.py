@@ -34,7 +34,7 @@ class Measured(NamedTuple):
     places: Sequence[int]
     busy_ns: int  # the own time of its kernels and copies; for a guide in host time, its length
     idle_ns: int  # the GPU's idle time inside the guide
-    gap_ns: int  # the GPU's idle time since the pass's last guide
+    gap_ns: int  # the GPU's idle time since the pass's last guide; none after one in doubt, whose end may be lost
     kernel_ns: int  # summed durations
     communication_ns: int
     uncovered_ns: int  # the part of the guide in which none of this layer's work runs
@@ -92,6 +92,7 @@ def measure_row(row: GuideRow, clock: Clock) -> Passes:
             make_up = MakeUp(events, clock.communication)
             make_ups[make_up.names] = make_up
         earlier = passes[guide.source]
+        is_after_sound = earlier and not earlier[-1].guide.layer.doubt
         durations_ns = list(map(sub, map(end_of, events), map(start_of, events)))
         earlier.append(
             Measured(
@@ -101,7 +102,7 @@ def measure_row(row: GuideRow, clock: Clock) -> Passes:
                 places,
                 guide.end_ns - guide.start_ns if row.host_thread else sum(clock.own_at(places)),
                 clock.idle_between(guide.start_ns, guide.end_ns),
-                clock.idle_between(earlier[-1].guide.end_ns, guide.start_ns) if earlier else 0,
+                clock.idle_between(earlier[-1].guide.end_ns, guide.start_ns) if is_after_sound else 0,
                 sum(compress(durations_ns, make_up.is_kernel)),
                 sum(compress(durations_ns, make_up.is_communication)) if make_up.communicates else 0,
                 _uncovered_ns(guide, events),

@@ -29,6 +29,7 @@ from layertrack.evidence.pipeline import stage_in_name
 from layertrack.evidence.stages import require_one_later_stage
 from layertrack.report.folder import MOST_TRACES, TraceResult, detail_lines, folder_lines, subfolder_line, trace_entry
 from layertrack.report.ranks import rank_keys, rank_lines
+from layertrack.report.words import counted
 
 _MOST_PROCESSES = 8  # each holds one trace's index
 
@@ -146,9 +147,7 @@ def _failure(trace: Path, error: LayerTrackError) -> TraceResult:
 
 def _outcome(results: list[TraceResult], folder: Path, options: argparse.Namespace) -> Outcome:
     failed = [result for result in results if result.exit_code]
-    for result in failed[:MOST_TRACES]:
-        first, *rest = result.message
-        complain([f"{result.status.capitalize()}: {result.name}: {first.removeprefix(f'{result.name}: ')}", *rest])
+    _complain_once_for_each_cause(failed)
     compared = compare_ranks([rank for result in results for rank in result.ranks])
     verb = "Would label" if options.check else "Measured" if options.tables_only else "Labelled"
     lines = [*folder_lines(results, verb), *rank_lines(compared)]
@@ -160,6 +159,16 @@ def _outcome(results: list[TraceResult], folder: Path, options: argparse.Namespa
     worst = min(failed, key=lambda result: result.exit_code) if failed else done[0]
     entries = [trace_entry(result) for result in results if not result.is_own_output]
     return Outcome(lines, {"status": worst.status, "traces": entries, **rank_keys(compared)}, worst.exit_code)
+
+
+def _complain_once_for_each_cause(failed: list[TraceResult]) -> None:
+    names: dict[tuple[str, ...], list[str]] = {}
+    for result in failed:
+        first, *rest = result.message
+        names.setdefault((result.status, first.removeprefix(f"{result.name}: "), *rest), []).append(result.name)
+    for (status, first, *rest), (name, *others) in list(names.items())[:MOST_TRACES]:
+        also = f" and {counted(len(others), 'more trace')}" if others else ""
+        complain([f"{status.capitalize()}: {name}{also}: {first}", *rest])
 
 
 def _written_lines(first: TraceResult, folder: Path, options: argparse.Namespace) -> list[str]:

@@ -116,8 +116,9 @@ def _listed_chunks(stacks: dict[Stack, list[Pass]], stages: dict[Stack, Stage], 
         if len(chunks) == count:
             return chunks
     raise Refusal(
-        f"--first-layer gives {count} numbers, but GPU {pid} shows {len(every)} stack(s) of layers. Give one number "
-        "for each. Chunks that run the same kernels can be told apart only by their scopes: capture with_stack=True."
+        f"--first-layer gives {count} numbers, but the stacks of layers on GPU {pid} number {len(every)}. "
+        "Give one number for each. "
+        "Chunks that run the same kernels can be told apart only by their scopes: capture with_stack=True."
     )
 
 

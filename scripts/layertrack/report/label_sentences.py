@@ -58,14 +58,16 @@ def evidence_sentences(row: GuideRow) -> list[str]:
 
 
 def doubts_sentence(figures: Figures) -> str | None:
-    layers = [guide.layer for row in figures.rows for guide in row.guides]
-    doubted = [layer for layer in layers if layer.doubt]
+    guides = [guide for row in figures.rows for guide in row.guides]
+    doubted = [guide for guide in guides if guide.layer.doubt]
     if not doubted:
         return None
-    reasons = Counter(layer.doubt for layer in doubted)
+    reasons = Counter(guide.layer.doubt for guide in doubted)
     why = f"{'Commonest reason' if len(reasons) > 1 else 'Reason'}: {reasons.most_common(1)[0][0]}."
+    layers, passes = ranges(sorted({guide.layer.layer_id for guide in doubted})), {guide.source for guide in doubted}
+    where = f"pass {doubted[0].source.index}" if len(passes) == 1 else counted(len(passes), "pass")
     return (
-        f"In doubt: {len(doubted):,} of {len(layers):,} guides ({ranges(sorted({one.layer_id for one in doubted}))}). "
+        f"In doubt: {len(doubted):,} of {len(guides):,} guides ({layers}), in {where}. "
         f"Their numbers are sure but their kernels are not, so they stay out of the layer times. {why}"
     )
 
