@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
-from layertrack.evidence.cadence.direction import Direction
+from layertrack.evidence.cadence.direction import Direction, mirrors
 from layertrack.evidence.cadence.faults import Code, Fault
 from layertrack.evidence.cadence.sighting import Sighting
 from layertrack.evidence.cadence.survey import Survey, landmarks
@@ -20,7 +20,6 @@ from layertrack.trace.index import Gpu, GpuEvent
 _SHARED_NAMES, _SHARED_SHARE = 2, 0.2
 _WORTH_LISTING = 0.1  # of the longest sighting's time, for a run that is of no labelled stack
 _MOST_STACKS = 8  # of one depth
-_SURE_BOUNDARY = 1 / 3  # of a backward layer's kernels may be uncertain; it has no norm to open it
 
 
 @dataclass(frozen=True)
@@ -79,17 +78,16 @@ class Labeller:
 
     def backward_passes(self) -> list[tuple[Pass, Pass]]:
         """Each with the forward pass before it, whose depth it has. Its layers are numbered as they ran."""
-        survey, waiting, pairs = self._survey, defaultdict[int, list[Pass]](list), []
+        survey, waiting, pairs = self._survey, defaultdict[int, list[Sighting]](list), []
         for own in survey.sightings:
-            reading = own.reading
+            depth = own.reading.depth
             if own in self._passes:
-                waiting[reading.depth].append(self._passes[own])
-            elif survey.directions[own] is Direction.BACKWARD and waiting[reading.depth]:
-                forward = waiting[reading.depth].pop()
-                if not survey.faults[own] and reading.uncertain_kernels <= _SURE_BOUNDARY * len(reading.usual):
-                    pairs.append(
-                        (forward, survey.pass_of(own, Depth(reading.depth, "its forward pass", forward.stack)))
-                    )
+                waiting[depth].append(own)
+            elif survey.directions[own] is Direction.BACKWARD and waiting[depth]:
+                earlier = waiting[depth].pop()
+                if not survey.faults[own] and mirrors(own.reading, earlier.reading):
+                    forward = self._passes[earlier]
+                    pairs.append((forward, survey.pass_of(own, Depth(depth, "its forward pass", forward.stack))))
         return pairs
 
     def candidates(self) -> list[Candidate]:
