@@ -89,6 +89,12 @@ def test_the_steps_budget_and_what_lies_outside(tmp_path):
     assert "lm_head 5.00 ms" in text
 
 
+def test_the_breakdown_totals_the_work_that_has_no_guide(tmp_path):
+    recording = run_of(passes=2)
+    (coverage,) = figures(tmp_path, recording)["coverage"]
+    assert f"{coverage['busy_us'] - coverage['guided_us']:.1f} us in " in said(tmp_path, recording, "--breakdown")
+
+
 def test_one_pass_has_no_step_but_says_what_lies_outside(tmp_path):
     assert figures(tmp_path, run_of(passes=1))["breakdown"][0]["step"] is None
     assert "Largest outside the guides: lm_head 200.0 us" in said(tmp_path, run_of(passes=1))

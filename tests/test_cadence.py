@@ -218,6 +218,15 @@ def test_a_refusal_says_what_was_seen(tmp_path):
     assert "Capture for longer" in refusal(LAYER * 5 + HEAD + "embed " + LAYER * 3, 8)
 
 
+def test_a_cut_pass_before_scoped_ones_is_not_called_two_micro_batches(tmp_path):
+    """Without the scoped layers between them, the other passes' heads follow one another."""
+    whole = generate(Model(depth=12), Capture(passes=("eager",) * 3), seed=1)
+    cut = damage(whole, Damage(start=whole.index_of(0, layer=7, role="qkv")))
+    done, _ = labelled(cut, tmp_path, "--num-layers", 12)
+    assert "its start is not shown" in done.succeeded().stdout
+    assert "micro-batches" not in done.stdout
+
+
 def test_no_draft_is_named_where_there_is_none(tmp_path):
     source = write_kernels(tmp_path / "run.json", ("prepare embed " + LAYER * 6 + HEAD) * 3)
     assert "draft" not in label(source, "--check", "--num-layers", 6).succeeded().stdout
@@ -271,9 +280,13 @@ def test_a_scoped_prefill_gives_the_depth_of_graph_decode(tmp_path):
 @pytest.mark.parametrize("steps", ["none", "vllm", "sglang"])
 def test_draft_passes_get_no_guides_and_are_mentioned(tmp_path, steps):
     capture = Capture(passes=("graph",) * 3, module_scopes=False, draft_steps=3, step_style=steps)
-    done, verdict = labelled(generate(Model(depth=16), capture, seed=1), tmp_path, "--num-layers", 16)
+    trace = generate(Model(depth=16), capture, seed=1)
+    done, verdict = labelled(trace, tmp_path, "--num-layers", 16)
     assert (verdict.guides, verdict.faults) == (48, [])
     assert "draft" in done.stdout
+    if steps == "sglang":
+        draft_ms = sum(w.end_ns - w.start_ns for w in trace.work if w.stack == "draft") / 1e6
+        assert f"Their kernels take {draft_ms:.2f} ms" in done.stdout
 
 
 def training(*, recompute=False, activities="both", opaque_names=True):

@@ -78,7 +78,7 @@ class Chain:
         """`taken` work is labelled already, and is left out."""
         self.gpu, self.host = gpu, host
         self.kernels: list[GpuEvent] = []
-        self.draft_steps: set[Scope] = set()
+        self.draft_steps: Counter[Scope] = Counter()  # the summed durations of each one's kernels
         kernels = [event for event in gpu.work if event.category == "kernel"]
         self.bystanders = _bystanders(kernels)
         if (aside := _side_streams(kernels)) or self.bystanders:
@@ -96,15 +96,15 @@ class Chain:
         }
         openings: list[tuple[int, Scope | None, bool]] = []  # each frame's start, step and direction
         step, is_divided = None, True
-        for launch, group in groupby(kernels, key=attrgetter("launch")):
-            is_backward = is_other_work = False
+        for launch, launched in groupby(kernels, key=attrgetter("launch")):
+            group, is_backward, is_other_work = list(launched), False, False
             if launch:
                 thread = self.host.threads[launch.thread]
                 is_backward = thread.backward.at(launch.start_ns) is not None
                 if (own_step := thread.steps.at(launch.start_ns)) and own_step is not step:
                     step, is_divided = own_step, True
                 if own_step and "draft" in (step_phase(own_step.name) or ""):
-                    self.draft_steps.add(own_step)
+                    self.draft_steps[own_step] += sum(kernel.end_ns - kernel.start_ns for kernel in group)
                 is_other_work = own_step in self.draft_steps or bool(optimisers[launch.thread].at(launch.start_ns))
             for is_taken, part in groupby(group, key=taken.__contains__) if taken else [(False, group)]:
                 own = list(part)
@@ -173,6 +173,9 @@ class Chain:
 
     def frame_at(self, position: int) -> Frame:
         return self.frames[bisect_right(self.frames, position, key=attrgetter("start")) - 1]
+
+    def host_frame_at(self, position: int) -> Frame:
+        return self.host_frames[bisect_right(self.host_frames, position, key=attrgetter("start")) - 1]
 
     def position_at(self, time_ns: int) -> int:
         return bisect_left(self.kernels, time_ns, key=_start_of)

@@ -45,7 +45,7 @@ def summary_lines(result: Result, *, breakdown: bool = False, times: bool = True
     if result.lanes:
         lines.append("  Lanes are not streams, and nothing ran faster: every time is as recorded.")
     if times:
-        lines += [*_coverage_lines(result.figures), *_time_lines(result.figures, breakdown)]
+        lines += [*_coverage_lines(result.figures, breakdown), *_time_lines(result.figures, breakdown)]
     if repairs := result.trace.layout.repairs:
         listed = ", ".join(f"{kind} x{count:,}" for kind, count in repairs.items())
         lines.append(f"Repairs to the copy's JSON: {sum(repairs.values()):,} ({listed}).")
@@ -72,12 +72,16 @@ def _left_out_lines(result: Result) -> Iterator[str]:
     yield from more(len(reasons) - 4, "reasons")
 
 
-def _coverage_lines(figures: Figures) -> Iterator[str]:
+def _coverage_lines(figures: Figures, breakdown: bool) -> Iterator[str]:
     for coverage in sorted(figures.coverage, key=lambda one: one.share)[:2]:
         yield sentences.coverage_sentence(coverage, figures)
         steps = [group.step for group in figures.groups if group.first.pid == coverage.pid]
-        if (not steps[0] or coverage.share < 0.5) and (largest := sentences.largest_work(coverage.outside, 3)):
+        largest = sentences.largest_work(coverage.outside, _MOST if breakdown else 3)
+        if largest and (breakdown or not steps[0] or coverage.share < 0.5):
             yield f"  Largest outside the guides: {largest}."
+        if largest and breakdown:
+            events = counted(sum(work.launches for work in coverage.outside), "GPU event")
+            yield f"  In the whole trace, {lasting(coverage.busy_ns - coverage.guided_ns)} in {events} has no guide."
 
 
 def shown_groups(figures: Figures) -> list[Group]:

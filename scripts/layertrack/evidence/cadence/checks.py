@@ -126,7 +126,11 @@ def first_fault(own: Sighting, peers: Peers) -> Fault | None:
 def _opens_and_closes_twice(own: Sighting) -> bool:
     alphabet = own.chain.alphabet
     ordinary = own.reading.vocabulary | alphabet.hand_overs  # one kernel both sends and receives
-    before, after = outside(own.chain.text, tuple(own.frame.start + mark for mark in own.reading.marks))
+    marks = tuple(own.frame.start + mark for mark in own.reading.marks)
+    around = own.chain.host_frame_at(own.frame.start)
+    before, after = outside(own.chain.text, marks)
+    # Beyond labelled layers or a step, the head and embedding that come again are another pass's.
+    before, after = before[max(len(before) - marks[0] + around.start, 0) :], after[: around.end - marks[-1] - 1]
     layer_work = own.reading.vocabulary & alphabet.work
     lead, tail = (_foreign_work(side, ordinary, layer_work) for side in (before[::-1], after))
     if lead and lead[0] in tail and lead[0] in alphabet.work:

@@ -68,8 +68,11 @@ class Labeller:
                 self._passes[own], end = survey.pass_of(own, depths[own]), own.edges[-1]
         drafts = self._shallow_passes()
         findings = Findings(list(self._passes.values()), list(self._left_out(listed, drafts)))
-        if steps := len(survey.chain.draft_steps):
-            findings.notes.append(f"The draft steps of speculative decoding ({steps}) carry no guides.")
+        if steps := survey.chain.draft_steps:
+            findings.notes.append(
+                f"The draft steps of speculative decoding ({len(steps)}) carry no guides. "
+                f"Their kernels take {steps.total() / 1e6:,.2f} ms in all."
+            )
         elif drafts or (not findings.left_out and survey.short_passes_between(list(self._passes))):
             findings.notes.append(
                 "The layers' kernels also run between the passes, as a draft model's do, without guides."
