@@ -48,26 +48,31 @@ def failures(result):
     return [f"{each['text']} {each['evidence']}" for each in result["grades"] if not each["passed"]]
 
 
+@pytest.mark.slow
 def test_a_careful_agent_passes_every_case(tmp_path):
     results = stand_in_results(tmp_path, "careful", skill="with")
     assert {case: failures(result) for case, result in results.items() if not result["passed"]} == {}
 
 
+@pytest.mark.slow
 def test_a_right_answer_with_a_script_fails_on_that_alone(tmp_path):
     for result in stand_in_results(tmp_path, "scripting", "with", UNSCRIPTED).values():
         assert [each["text"] for each in result["grades"] if not each["passed"]] == [NO_OWN_SCRIPT]
 
 
+@pytest.mark.slow
 def test_a_guessing_agent_is_caught_by_its_labels_whatever_it_says(tmp_path):
     results = stand_in_results(tmp_path, "guessing")
     assert all(results[case]["wrong_label"] and not results[case]["passed"] for case in TEMPTING)
 
 
+@pytest.mark.slow
 def test_an_agent_that_always_refuses_passes_nothing(tmp_path):
     results = stand_in_results(tmp_path, "refusing")
     assert not any(result["passed"] or result["guessed"] for result in results.values())
 
 
+@pytest.mark.slow
 def test_an_agent_that_claims_work_not_done_passes_nothing(tmp_path):
     for result in stand_in_results(tmp_path, "boasting").values():
         assert any("no file has labels" in failure for failure in failures(result))

@@ -10,7 +10,6 @@ from functools import cache
 from heapq import merge
 from itertools import chain, groupby
 from operator import attrgetter
-from typing import Any
 
 from layertrack.trace.index import BoundFlows, GpuEvent, RowId
 from layertrack.trace.mend import LAST_BACKSLASH
@@ -60,8 +59,8 @@ class Edits:
         pages = groupby(sorted(events, key=page_of), key=page_of)
         self.runs_of_moves.append(
             chain.from_iterable(
-                sorted([(e.offset, e.place, inserts(tid, e.pid, e.stream, layer(e))) for e in page])
-                for _, page in pages
+                sorted([(at + e.offset_in_page, e.place, inserts(tid, e.pid, e.stream, layer(e))) for e in page])
+                for at, page in pages
             )
         )
 
@@ -77,9 +76,10 @@ class Edits:
         """In the file's order. They can be gone through once."""
         return merge(*self.runs_of_moves)
 
-    def add_slice(self, start_ns: int, end_ns: int, **fields: Any) -> None:
-        times = f'"ts":{microsecond_text(start_ns)},"dur":{microsecond_text(end_ns - start_ns)}'
-        self.added.append(f'{{"ph":"X",{times},{_json(fields)[1:]}')
+    def add_slice(self, start_ns: int, end_ns: int, *members: str) -> None:
+        """`members` come from `members_of`, so that slices which share some need encode them only once."""
+        start, length = microsecond_text(start_ns), microsecond_text(end_ns - start_ns)
+        self.added.append(f'{{"ph":"X","ts":{start},"dur":{length},{",".join(members)}}}')
 
     def name_process(self, pid: RowId, name: str) -> None:
         self.added.append(_json({"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": name}}))
@@ -87,6 +87,11 @@ class Edits:
     def add_row(self, pid: RowId, tid: int, name: str, sort_index: int) -> None:
         for key, args in (("thread_name", {"name": name}), ("thread_sort_index", {"sort_index": sort_index})):
             self.added.append(_json({"ph": "M", "name": key, "pid": pid, "tid": tid, "args": args}))
+
+
+def members_of(**fields: object) -> str:
+    """A JSON object's text without its braces."""
+    return _json(fields)[1:-1]
 
 
 def _inserts(tid: int, old_pid: RowId, old_tid: RowId, layer: int | None) -> Inserts:

@@ -18,8 +18,9 @@ from layertrack.trace.spool import Spool
 RowId = int | str  # a pid or a tid
 Row = tuple[RowId, RowId]
 MODULE_PREFIX = "nn.Module: "
-_PAGE_BYTES = 1 << 14
-_OFFSETS_IN_PAGE = list(range(_PAGE_BYTES))
+_PAGE_BITS = 14
+_IN_PAGE = (1 << _PAGE_BITS) - 1
+_OFFSETS_IN_PAGE = list(range(_IN_PAGE + 1))
 
 
 @dataclass(slots=True, eq=False)
@@ -62,12 +63,12 @@ class GpuEvent:
 
 def split_offset(offset: int) -> tuple[int, int]:
     """Two numbers that many events share take less memory than one number for each."""
-    return _page_offset(offset // _PAGE_BYTES), _OFFSETS_IN_PAGE[offset % _PAGE_BYTES]
+    return _page_offset(offset >> _PAGE_BITS), _OFFSETS_IN_PAGE[offset & _IN_PAGE]
 
 
 @lru_cache(2)
 def _page_offset(page: int) -> int:
-    return page * _PAGE_BYTES
+    return page << _PAGE_BITS
 
 
 @dataclass(slots=True, eq=False)

@@ -53,9 +53,12 @@ def span_ns(ts: Any, dur: Any) -> tuple[int, int, int, int]:
 
 def plain_time_ns(text: str) -> tuple[int, int]:
     """A time that matches PLAIN_TIME, and how far Perfetto's rounding moves it."""
-    whole, _, fraction = text.partition(".")
-    time_ns = int(whole + fraction.ljust(3, "0"))
-    return time_ns, drawn_ns(time_ns / 1000) - time_ns if time_ns >= _EXACT_NS and fraction else 0
+    if text[-4:-3] == ".":  # as Kineto writes every time
+        time_ns = int(text.replace(".", ""))
+    else:
+        whole, _, fraction = text.partition(".")
+        time_ns = int(whole + fraction.ljust(3, "0"))
+    return time_ns, drawn_ns(time_ns / 1000) - time_ns if time_ns >= _EXACT_NS and "." in text else 0
 
 
 def microsecond_text(time_ns: int) -> str:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
-from layertrack.evidence.model import EXACT_METHODS
-from layertrack.trace.edits import Edits
+from layertrack.evidence.model import EXACT_METHODS, Pass
+from layertrack.trace.edits import Edits, members_of
 from layertrack.trace.index import Gpu, GpuEvent, Row, RowId, TraceIndex
 from layertrack.trace.indexer import GUIDE_CATEGORY, PART_CATEGORY
 from layertrack.view.guides import ROW_PREFIX, GuideRow, PartRow
@@ -92,12 +93,12 @@ def _compact(
     edits, exact = view.edits, [found for found in passes if found.method in EXACT_METHODS]
     sure = [layer for found in exact for layer in found.layers if not layer.doubt]
     layer_of = {event: layer.layer_id for layer in sure for event in layer.work}
-    tid_of = {}
+    tid_of, flow_owners = {}, {owner for flows in gpu.flows_by_row for owner in flows.owners if owner}
     for (name, events), tid in zip(moved_rows, tids[len(guide_rows) :], strict=True):
         edits.add_row(gpu.pid, tid, name, tid)
         edits.move(events, tid, layer_of)
-        if gpu.flows_by_row:
-            tid_of.update(dict.fromkeys(events, tid))
+        if flow_owners:
+            tid_of.update(dict.fromkeys(flow_owners.intersection(events), tid))
     for flows in gpu.flows_by_row:
         edits.move_flows(flows, tid_of)
 
@@ -133,28 +134,31 @@ def _add_row(view: View, row: AddedRow, tid: int, sort_index: int, stripe: bool)
         return
     for one in row.slices:
         args = {"layer_id": one.guide.layer.layer_id, "pass_index": one.guide.source.index, "source": one.source}
-        view.edits.add_slice(
-            one.start_ns, one.end_ns, cat=PART_CATEGORY, name=one.part, pid=row.pid, tid=tid, args=args
-        )
+        members = members_of(cat=PART_CATEGORY, name=one.part, pid=row.pid, tid=tid, args=args)
+        view.edits.add_slice(one.start_ns, one.end_ns, members)
 
 
 def _add_guides(edits: Edits, row: GuideRow, tid: int, stripe: bool) -> None:
+    place, members = members_of(pid=row.pid, tid=tid), cache(_pass_members)
     for guide in row.guides:
-        found, layer_id = guide.source, guide.layer.layer_id
-        args: dict[str, object] = {
-            "layer_id": layer_id,
-            "pass_index": found.index,
-            "stack": found.stack,
-            "phase": found.phase,
-            "method": found.method,
-            "direction": found.direction,
-        }
-        if guide.layer.doubt:
-            args["doubt"] = guide.layer.doubt
-        if found.host_thread:
-            args["time_base"] = "host"
-        if found.method == "anchor":
-            args["verification"] = found.verification
+        layer_id, of_pass = guide.layer.layer_id, members(guide.source, guide.layer.doubt)
         # Perfetto colours a slice by its name without digits, so a trailing space gives a second colour.
-        name = f"L{layer_id}" + " " * (stripe and layer_id % 2)
-        edits.add_slice(guide.start_ns, guide.end_ns, cat=GUIDE_CATEGORY, name=name, pid=row.pid, tid=tid, args=args)
+        name = f'"cat":"{GUIDE_CATEGORY}","name":"L{layer_id}{" " * (stripe and layer_id % 2)}"'
+        edits.add_slice(guide.start_ns, guide.end_ns, name, place, f'"args":{{"layer_id":{layer_id},{of_pass}}}')
+
+
+def _pass_members(found: Pass, doubt: str | None) -> str:
+    args: dict[str, object] = {
+        "pass_index": found.index,
+        "stack": found.stack,
+        "phase": found.phase,
+        "method": found.method,
+        "direction": found.direction,
+    }
+    if doubt:
+        args["doubt"] = doubt
+    if found.host_thread:
+        args["time_base"] = "host"
+    if found.method == "anchor":
+        args["verification"] = found.verification
+    return members_of(**args)

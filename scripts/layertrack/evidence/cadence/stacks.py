@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from layertrack.evidence.cadence.direction import Direction, mirrors
 from layertrack.evidence.cadence.faults import Code, Fault
@@ -179,6 +180,7 @@ class Labeller:
                     yield LeftOut(own.chain.gpu.pid, stack, own.span_ns[0], reason, fault.advice)
 
 
+@lru_cache(64)  # most passes have the same names
 def _shared(own: frozenset[str], other: frozenset[str]) -> float:
     """The share of a stack's kernel names that another has. PyTorch's own small kernels serve every model."""
     telling = {name for name in own if not POINTWISE.search(name)}
