@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, pairwise
@@ -65,6 +65,14 @@ class Alphabet:
         self.communication = frozenset(code for name, code in self.codes.items() if is_communication(name))
         # Work is what tells one block from another: matrix products, attention and the like.
         self.work = frozenset(self.names.keys() - self.norms - self.pointwise - self.communication)
+
+    def shape_of(self, codes: str) -> Hashable:
+        """The same for texts that differ only in their names, as passes at two batch sizes do."""
+        order = dict.fromkeys(codes)
+        roles = [self.work, self.norms, self.normalising, self.mixers, self.communication]
+        roles += self.samplers, self.hand_overs, self.gradients
+        numbered = codes.translate({ord(code): number for number, code in enumerate(order)})
+        return numbered, *(bytes(map(role.__contains__, order)) for role in roles)
 
     def count_norms(self, codes: str) -> int:
         return sum(code in self.normalising for code in codes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from layertrack.evidence.chain import Alphabet
@@ -63,20 +64,20 @@ class Text:
             for one, other in ((left, right), (right, left))
             for code in one.keys() & other.keys()
             for ns in one[code]
-            if any(_agree(ns, partner) for partner in other[code])
+            if _agrees(ns, other[code])
         )
         return shared / sum(map(weight, all_ns))
 
     def count_like(self, layer: range, positions: list[int]) -> int:
         """How many of these kernels are work that the layer has too."""
         work = self._work(layer)
-        return sum(any(_agree(self.duration_ns(at), ns) for ns in work.get(self.codes[at], ())) for at in positions)
+        return sum(_agrees(self.duration_ns(at), work.get(self.codes[at], ())) for at in positions)
 
     def twice_apart(self, span: range) -> bool:
         """Whether some kernel comes in both halves, as the norms before attention and the MLP do."""
         first_at: dict[str, int] = {}
         return any(
-            at - first > 2 and _agree(self.duration_ns(first), self.duration_ns(at))
+            at - first > 2 and _agrees(self.duration_ns(first), [self.duration_ns(at)])
             for at in span
             for first in [first_at.setdefault(self.codes[at], at)]
         )
@@ -87,10 +88,15 @@ class Text:
         for at in span:
             if self.codes[at] in self.alphabet.work:
                 times, ns = found.setdefault(self.codes[at], []), self.duration_ns(at)
-                if not any(_agree(ns, other) for other in times):
+                if not (times and _agrees(ns, times)):
                     times.append(ns)
         return found
 
 
-def _agree(first_ns: int, second_ns: int) -> bool:
-    return max(first_ns, second_ns) <= _SAME_DURATION * min(first_ns, second_ns) + _JITTER_NS
+def _agrees(ns: int, others_ns: Iterable[int]) -> bool:
+    """Whether one of the others is the same duration, as far as timing can tell."""
+    most_ns = _SAME_DURATION * ns + _JITTER_NS
+    for other_ns in others_ns:  # noqa: SIM110 (any() takes three times as long, and this is the innermost loop)
+        if other_ns <= most_ns and ns <= _SAME_DURATION * other_ns + _JITTER_NS:
+            return True
+    return False

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 from layertrack.evidence.cadence.checks import Peers, first_fault
@@ -111,12 +112,15 @@ def landmarks(reading: Reading) -> list[str]:
 
 def _sightings(chain: Chain, depths: Collection[Depth]) -> Iterator[Sighting]:
     known: dict[tuple[str, bool], list[Reading]] = {}
+    by_shape: dict[Hashable, list[Reading]] = {}
     for frame in chain.frames:
         key = codes, has_hard_ends = chain.text[frame.start : frame.end], bool(frame.opened_by and frame.closed_by)
         if key not in known:
             text = Text(codes, chain.kernels[frame.start : frame.end], chain.alphabet, frame.is_backward)
             text = in_order(text) if frame.opened_by == REPLAY else text
-            known[key] = readings_in(text, has_hard_ends=has_hard_ends)
+            if (shape := (chain.alphabet.shape_of(text.codes), has_hard_ends)) not in by_shape:
+                by_shape[shape] = readings_in(text, has_hard_ends=has_hard_ends)
+            known[key] = [replace(reading, text=text) for reading in by_shape[shape]]
             for depth in (depth for depth in depths if depth.kinds):
                 known[key] = _with_pattern(known[key], text, depth)
         yield from (Sighting(chain, frame, reading) for reading in known[key])
