@@ -161,6 +161,13 @@ def test_a_mark_that_the_head_uses_too_does_not_shift_the_layers(tmp_path):
     assert starts == [(0, 2), *((number, 11 + 12 * (number - 1)) for number in range(1, 8))]
 
 
+def test_what_the_last_layer_lost_is_not_taken_for_the_start_of_every_layer(tmp_path):
+    """No name says which kernel is a norm, and the closing ones are at neither end of the pass."""
+    opening, closing = "a b c d ", "e f g h i j "
+    starts = guide_starts(tmp_path, "embed " + (opening + closing) * 7 + opening + "head", 8)
+    assert starts == [(number, 1 + 10 * number) for number in range(8)]
+
+
 def replayed(tmp_path, names, edit, *flags):
     """Two launches of one graph. `edit` changes the second's kernels."""
     events = []

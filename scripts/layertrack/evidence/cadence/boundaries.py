@@ -21,6 +21,7 @@ _MOST_KINDS = 12  # of gaps, that are tried as the model for the rest
 _STRANGERS_FOR_A_KERNEL = 6
 _STRANGERS_IN_THE_LAST_LAYER = 3  # it sets nothing up, but a compiler may rename a few of its kernels
 _FIRST_STRANGER, _NEXT_STRANGER = 1.5, 0.25  # the same trade, in kernels, when an outer layer is traced
+_MORE_THAN_A_NORM = 0.4  # of a layer's kernels, even where the norm is unfused
 _EMBEDDING_NORM_REACH = 4  # kernels between the first layer and the norm that closes a post-norm model's embedding
 
 
@@ -49,7 +50,7 @@ def place(text: Text, marks: Run) -> Boundaries:
     model = max(
         claims, key=lambda gap: 7 * len(claims[gap].closes | claims[gap].opens) + claims[gap].sure - 4 * len(gap)
     )
-    cut, uncertain = _meeting(text, model, claims[model], norm_from_the_end=True)
+    cut, uncertain = _meeting(text, model, claims[model], by_the_ends=True)
     start = marks[gaps.index(model)] + 1
     shown = (at for at in range(max(cut - uncertain, 0), cut) if model[at] in text.alphabet.work)
     shown_from = next((at for at in shown if at in claims[model].opens), cut)
@@ -95,7 +96,7 @@ def _strangers_passed(gap: str, outward: str, vocabulary: Collection[str]) -> li
     return passed
 
 
-def _meeting(text: Text, gap: str, claims: _Claims, *, norm_from_the_end: bool = False) -> tuple[int, int]:
+def _meeting(text: Text, gap: str, claims: _Claims, *, by_the_ends: bool = False) -> tuple[int, int]:
     """The cut, and how far from it others are as good.
 
     A norm opens the layer. Where both ends have it, it is the final norm too; where neither has it, the first layer's
@@ -110,7 +111,10 @@ def _meeting(text: Text, gap: str, claims: _Claims, *, norm_from_the_end: bool =
         if gap[at : at + 1] in alphabet.norms and not (at - 1 in best and gap[at - 1] in alphabet.norms)
     ]
     work = [at for at in best if gap[at : at + 1] not in alphabet.communication]
-    cut = next((at for at in norms if at in claims.opens), norms[-norm_from_the_end] if norms else (work or best)[0])
+    # A first layer lacks its norm at most. Where much of a layer is at neither end, it is the last that lost it.
+    is_lost = by_the_ends and best[-1] - best[0] > _MORE_THAN_A_NORM * len(gap)
+    plain = best[-1] if is_lost else (work or best)[0]
+    cut = next((at for at in norms if at in claims.opens), norms[-by_the_ends] if norms else plain)
     return cut, max(cut - best[0], best[-1] - cut)
 
 

@@ -77,7 +77,7 @@ class Text:
         """Whether some kernel comes in both halves, as the norms before attention and the MLP do."""
         first_at: dict[str, int] = {}
         return any(
-            at - first > 2 and _agrees(self.duration_ns(first), [self.duration_ns(at)])
+            at - first > max(2, len(span) // 4) and _agrees(self.duration_ns(first), [self.duration_ns(at)])
             for at in span
             for first in [first_at.setdefault(self.codes[at], at)]
         )
