@@ -168,6 +168,13 @@ def test_what_the_last_layer_lost_is_not_taken_for_the_start_of_every_layer(tmp_
     assert starts == [(number, 1 + 10 * number) for number in range(8)]
 
 
+def test_a_final_norm_and_a_head_that_look_like_a_layers_opening_are_in_no_layer(tmp_path):
+    opening = "".join(f"elementwise_kernel<{op}> " for op in ("pow", "mean", "rsqrt", "mul")) + "gemm "
+    closing = "rope attention out act down "
+    starts = guide_starts(tmp_path, "embed " + (opening + closing) * 8 + opening + "sample", 8)
+    assert starts == [(number, 1 + 10 * number) for number in range(8)]
+
+
 def replayed(tmp_path, names, edit, *flags):
     """Two launches of one graph. `edit` changes the second's kernels."""
     events = []

@@ -112,7 +112,8 @@ def _meeting(text: Text, gap: str, claims: _Claims, *, by_the_ends: bool = False
     ]
     work = [at for at in best if gap[at : at + 1] not in alphabet.communication]
     # A first layer lacks its norm at most. Where much of a layer is at neither end, it is the last that lost it.
-    is_lost = by_the_ends and best[-1] - best[0] > _MORE_THAN_A_NORM * len(gap)
+    at_neither_end = set(range(best[0], best[-1])) - claims.closes - claims.opens
+    is_lost = by_the_ends and len(at_neither_end) > _MORE_THAN_A_NORM * len(gap)
     plain = best[-1] if is_lost else (work or best)[0]
     cut = next((at for at in norms if at in claims.opens), norms[-by_the_ends] if norms else plain)
     return cut, max(cut - best[0], best[-1] - cut)
