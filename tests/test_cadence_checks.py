@@ -11,6 +11,8 @@ LAYER = "norm qkv rope attention out norm up act down "
 HEAD = "norm head sample "
 QUANTISED = "norm quant gemm sum attention quant gemm sum "
 DRAFT = "fuse lookup " + LAYER + "norm project pick "
+LINEAR = "norm in conv scan norm gemm act gemm "
+UNLIKE = "norm a b c d e f g h i j k l m n o norm gemm act gemm "
 PASS = "prepare embed " + LAYER * 6 + HEAD
 
 
@@ -51,6 +53,7 @@ EXAMPLES = {
         6,
         "right beside it",
     ),
+    checks.no_layer_holds_two: ("prepare embed " + (LINEAR * 3 + UNLIKE) * 2 + HEAD, 6, "close twice"),
     checks.no_pause_hides_a_layer: ("prepare embed " + LAYER * 3 + "... " + LAYER * 3 + HEAD, 6, "idle"),
     checks.is_not_cut_short: ("cast fill " + LAYER * 4 + HEAD + PASS, 4, "other passes of the same kernels have 6"),
 }

@@ -58,6 +58,14 @@ def no_layer_lies_beside_it(own: Sighting, _: Peers) -> Fault | None:
     return Fault(Code.LOST_IN_REPLAY if is_cut_replay else Code.LAYER_BESIDE)
 
 
+def no_layer_holds_two(own: Sighting, _: Peers) -> Fault | None:
+    """Then its mark skips the layers of another kind."""
+    usual = min(own.reading.layers[1:-1], key=len)
+    closing = usual[len(usual) // 2 :]
+    holds_two = usual.count(closing) == 1 and any(layer.count(closing) > 1 for layer in set(own.reading.layers))
+    return Fault(Code.SKIPS_LAYERS) if holds_two else None
+
+
 def no_launches_are_lost(own: Sighting, _: Peers) -> Fault | None:
     """A few lost kernels hide no layer. They leave the numbers sure, and the guide in doubt."""
     reading, chain = own.reading, own.chain
@@ -114,6 +122,7 @@ CHECKS: list[Callable[[Sighting, Peers], Fault | None]] = [
     no_launches_are_lost,
     end_is_shown,
     no_layer_lies_beside_it,
+    no_layer_holds_two,
     no_pause_hides_a_layer,
     is_not_cut_short,
 ]

@@ -10,6 +10,7 @@ class Code(Enum):
     NO_START = auto()
     NO_END = auto()
     LAYER_BESIDE = auto()
+    SKIPS_LAYERS = auto()
     LOST_LAUNCHES = auto()
     LOST_IN_REPLAY = auto()
     IDLE = auto()
@@ -31,6 +32,7 @@ _WORDS = {
     Code.NO_START: ("its start is not shown, so its first layer could be any layer", _LONGER),
     Code.NO_END: ("its end is not shown, so more layers may have followed", _LONGER),
     Code.LAYER_BESIDE: ("more of the layers' kernels lie right beside it, so it is only part of a pass", _WITH_SCOPES),
+    Code.SKIPS_LAYERS: ("some of its layers close twice, so it may skip layers of another kind", _WITH_SCOPES),
     Code.LOST_LAUNCHES: ("the profiler lost the kernels of {:,} of its launches", RECORD_AGAIN),
     Code.LOST_IN_REPLAY: ("its graph replay stops inside a layer, so kernels were probably lost", RECORD_AGAIN),
     Code.IDLE: ("the GPU is idle for {:,} us inside it, so layers may have been lost", RECORD_AGAIN),
