@@ -115,9 +115,9 @@ def _listed_chunks(stacks: dict[Stack, list[Pass]], stages: dict[Stack, Stage], 
     for chunks in (_unnumbered_chunks(stacks, stages, pid), every):
         if len(chunks) == count:
             return chunks
+    stacks_seen = "one stack" if len(every) == 1 else f"{len(every)} stacks"
     raise Refusal(
-        f"--first-layer gives {count} numbers, but the stacks of layers on GPU {pid} number {len(every)}. "
-        "Give one number for each. "
+        f"--first-layer gives {count} numbers, but GPU {pid} shows {stacks_seen} of layers. Give one number for each. "
         "Chunks that run the same kernels can be told apart only by their scopes: capture with_stack=True."
     )
 
