@@ -324,8 +324,9 @@ def test_a_backward_pass_whose_cuts_do_not_mirror_the_forward_ones_gets_no_guide
     """Unfused norms hide where a recomputed full-attention layer ends, so its neighbour would get half of it."""
     model = Model(depth=12, layout="hybrid", fused_norms=False, head_norms=True, first_norm_differs=False, memsets=True)
     capture = Capture(passes=("eager",) * 2, module_scopes=False, activities="gpu", training=True, recompute=True)
-    _, verdict = labelled(generate(model, capture, seed=1), tmp_path, "--num-layers", 12)
+    done, verdict = labelled(generate(model, capture, seed=1), tmp_path, "--num-layers", 12)
     assert (verdict.faults, verdict.guides) == ([], 24)
+    assert "Backward passes without guides: 2." in done.stdout
 
 
 def test_a_backward_pass_that_nothing_names_gets_no_guides(tmp_path):

@@ -54,6 +54,11 @@ class Unscoped:
                 layers = [replace(layer, layer_id=counterpart.layer_id) for layer, counterpart in pairs]
                 counted_down = replace(ran, layers=layers, direction="backward", forward=forward)
                 passes.append(replace(counted_down, phase=forward.phase, verification=forward.verification))
+        if (unlabelled := sum(labeller.backward_runs() for labeller in self._labellers) - len(passes)) > 0:
+            self._decision.notes.append(
+                f"Backward passes without guides: {unlabelled}. The capture cuts them, or the order of their kernels "
+                "does not settle their layers. Scopes (with_stack=True) would."
+            )
         return passes
 
     def by_anchor(self, claim: Claim, training: list[Pass]) -> list[Pass]:

@@ -48,7 +48,7 @@ def _device_name(index: TraceIndex, device: RowId) -> str:
     listed = index.layout.metadata.get("deviceProperties")
     entries = [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
     own = [entry for entry in entries if entry.get("id") == device]
-    names = {str(entry.get("name", "")) for entry in own[:1] or entries}
+    names = {str(entry.get("name") or "") for entry in own[:1] or entries}
     return names.pop() if len(names) == 1 else ""
 
 

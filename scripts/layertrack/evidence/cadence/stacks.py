@@ -94,6 +94,14 @@ class Labeller:
                     pairs.append((forward, survey.pass_of(own, Depth(depth, "its forward pass", forward.stack))))
         return pairs
 
+    def backward_runs(self) -> int:
+        """How many there are of about a labelled stack's depth, whether or not they can be labelled."""
+        depths = {found.depth for found in self._passes.values()}
+        return sum(
+            direction is Direction.BACKWARD and any(depth < 2 * own.reading.depth < 3 * depth for depth in depths)
+            for own, direction in self._survey.directions.items()
+        )
+
     def candidates(self) -> list[Candidate]:
         by_depth: defaultdict[int, list[Sighting]] = defaultdict(list)
         for own in self._survey.whole():
