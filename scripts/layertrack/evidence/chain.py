@@ -180,10 +180,10 @@ class Chain:
         return waited_until_ns >= self.kernels[-1].end_ns or self.text[start:end] in earlier
 
     def frame_at(self, position: int) -> Frame:
-        return self.frames[bisect_right(self.frames, position, key=attrgetter("start")) - 1]
+        return _frame_at(self.frames, position)
 
     def host_frame_at(self, position: int) -> Frame:
-        return self.host_frames[bisect_right(self.host_frames, position, key=attrgetter("start")) - 1]
+        return _frame_at(self.host_frames, position)
 
     def position_at(self, time_ns: int) -> int:
         return bisect_left(self.kernels, time_ns, key=_start_of)
@@ -226,6 +226,10 @@ class Chain:
             layers.append(Layer(number, times_ns[number], max(map(_end_of, own)), own))
         layers[-1].end_ns = end_ns
         return layers
+
+
+def _frame_at(frames: list[Frame], position: int) -> Frame:
+    return frames[bisect_right(frames, position, key=attrgetter("start")) - 1]
 
 
 def _calls(kernels: list[GpuEvent]) -> list[object]:

@@ -30,7 +30,7 @@ def in_order(text: Text) -> Text:
 
 
 def _period(text: Text) -> int:
-    """The usual distance between a kernel and its next use but one, for the kernels that come least often."""
+    """The usual distance between a kernel and its next use but one, for a kernel whose count most others share."""
     counts = Counter(code for code in text.codes if code in text.alphabet.work)
     often = Counter(count for count in counts.values() if count > 2 * _MOST_PERIODS).most_common(1)
     mark = next((code for code, count in counts.items() if often and count == often[0][0]), None)

@@ -88,7 +88,7 @@ class Text:
         for at in span:
             if self.codes[at] in self.alphabet.work:
                 times, ns = found.setdefault(self.codes[at], []), self.duration_ns(at)
-                if not (times and _agrees(ns, times)):
+                if not _agrees(ns, times):
                     times.append(ns)
         return found
 

@@ -48,7 +48,9 @@ class _Weighing:
 
     def _queue(self, runs: Iterable[Run], trims: int = 0) -> None:
         """The longest goes first, then that of a heavy kernel, which an embedding or a head seldom uses."""
-        for run in runs if trims <= _MOST_TRIMS else ():
+        if trims > _MOST_TRIMS:
+            return
+        for run in runs:
             is_light = self._text.codes[run[0]] not in self._text.alphabet.work
             heappush(self._waiting, (-len(run), is_light, next(self._turn), run, trims))
 
@@ -166,7 +168,8 @@ def _explains_more(reading: Reading, other: Reading) -> bool:
     in_layers = sum(reading.edges[0] <= mark < reading.edges[-1] - 1 for mark in other.marks)
     if max(between_marks + 1, in_layers) > reading.depth:  # the spare mark is a layer's, and this one skips it
         return False
-    if reading.depth == other.depth and _support(reading) < _support(other):
+    has_a_work_mark, in_step = _support(other)
+    if reading.depth == other.depth and _support(reading) < (has_a_work_mark, in_step):
         return False
     (start, *_, end), (other_start, *_, other_end) = reading.edges, other.edges
     usual = reading.spans[reading.layers.index(reading.usual)]
@@ -174,7 +177,6 @@ def _explains_more(reading: Reading, other: Reading) -> bool:
         reading.text.count_like(usual, [*range(a, b), *range(c, d)])
         for a, b, c, d in ((start, other_start, other_end, end), (other_start, start, end, other_end))
     )
-    has_a_work_mark, in_step = _support(other)
     if other.depth > reading.depth and has_a_work_mark and in_step > 1 and given_up - gained >= LEAST_WORK:
         return False  # it lacks a real layer, however vague that layer's boundary is
     doubt = reading.is_vague * reading.uncertain_kernels - other.is_vague * other.uncertain_kernels
