@@ -175,6 +175,27 @@ def test_a_final_norm_and_a_head_that_look_like_a_layers_opening_are_in_no_layer
     assert starts == [(number, 1 + 10 * number) for number in range(8)]
 
 
+def test_a_draft_models_own_stack_is_a_note_and_no_pass_left_out(tmp_path):
+    names = ("prepare embed " + LAYER * 12 + HEAD + "fuse embed " + LAYER * 3 + HEAD) * 3
+    done = label(write_kernels(tmp_path / "run.json", names), "--check", "--num-layers", 12).succeeded()
+    assert "as a draft model's do" in done.stdout
+    assert "Left out" not in done.stdout
+
+
+def test_a_pattern_that_puts_mamba_where_attention_runs_is_refused(tmp_path):
+    blocks = {"M": "norm in conv scan out ", "*": "norm qkv rope attention out ", "E": "norm router experts combine "}
+    names = ("prepare embed " + "".join(map(blocks.get, "MEM*EMEMM*EME")) + HEAD) * 2
+    assert configured(tmp_path, names, hybrid_override_pattern="*E*ME*E**ME*E").code == 3
+
+
+def test_a_mark_that_an_indexer_uses_too_does_not_cut_its_layer_in_two(tmp_path):
+    plain = "scale quant qkv rope attention out quant up act down "
+    indexed = plain.replace("rope", "rope quant logits rope")
+    names = "embed " + (plain * 3 + indexed) * 3 + "head sample"
+    assert guide_starts(tmp_path, names, 15) is None
+    assert len(guide_starts(tmp_path, names, 12)) == 12
+
+
 def replayed(tmp_path, names, edit, *flags):
     """Two launches of one graph. `edit` changes the second's kernels."""
     events = []
