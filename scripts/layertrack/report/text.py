@@ -1,0 +1,42 @@
+"""Blocks as lines for the terminal."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from textwrap import TextWrapper
+
+from layertrack.report.blocks import Block, Heading, Sentence, Table
+from layertrack.report.words import aligned
+
+WIDTH = 120
+_GLUE = "\ud800"  # keeps a number beside its unit; half a surrogate pair, so no text that was decoded holds it
+_UNIT = re.compile(r"(?<=\d) (?=[um]?s\b)")
+
+
+def text_lines(blocks: Iterable[Block]) -> list[str]:
+    return [line for block in blocks for line in _lines(block)]
+
+
+def _lines(block: Block) -> Iterator[str]:
+    if isinstance(block, Heading):
+        yield from _wrapped(f"{block.text}:", "")
+    elif isinstance(block, Sentence):
+        yield from _wrapped(block.text, "" if block.style == "plain" else "  ")
+    elif isinstance(block, Table) and block.rows:
+        table = block.filled()
+        yield from (f"    {line}" for line in aligned([table.headings, *table.rows], table.sides))
+
+
+def _wrapped(text: str, indent: str) -> list[str]:
+    """Further lines are indented, so that no name from a trace starts one. A path or a flag is never cut."""
+    wrapper = TextWrapper(
+        WIDTH,
+        initial_indent=indent,
+        subsequent_indent=indent + "  ",
+        expand_tabs=False,
+        replace_whitespace=False,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return [line.replace(_GLUE, " ") for line in wrapper.wrap(_UNIT.sub(_GLUE, text.replace("\n", "\\n")))]
