@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from layertrack.evidence.model import is_communication
+from layertrack.evidence.names import is_communication, waits_for_ranks
 
 
 @pytest.mark.parametrize(
@@ -19,10 +19,14 @@ from layertrack.evidence.model import is_communication
         "void mori::moe::EpDispatchIntraNodeKernel<float>(Args)",
         "userbuffers_fp16_sum_inplace_gpu_mc_rs",
         "nvlink_push_kernel",
+        "oneccl_broadcast_pcie",
+        "void c10d::symmetric_memory::barrier_kernel(unsigned int**, int)",
+        "void flashinfer::ulysses_a2a_kernel<half, 8>(half*)",
+        "ipc_rsag_push_kernel",
     ],
 )
 def test_exchanges(name):
-    assert is_communication(name)
+    assert is_communication(name) and waits_for_ranks(name)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +41,12 @@ def test_exchanges(name):
     ],
 )
 def test_local_work_with_a_like_name(name):
-    assert not is_communication(name)
+    assert not is_communication(name) and not waits_for_ranks(name)
+
+
+def test_waiting_and_exchanging_do_not_always_go_together():
+    names = ["void deep_ep::combine_reduce_epilogue_impl<8>()", "void deep_gemm::sm100_fp8_fp4_mega_moe_impl<8>()"]
+    assert [(is_communication(name), waits_for_ranks(name)) for name in names] == [(True, False), (False, True)]
 
 
 def test_a_pattern_adds_to_the_known_names():

@@ -4,7 +4,7 @@ import pytest
 
 from layertrack.analysis.names import brief, distinct_briefs
 from layertrack.analysis.parts import parts_by_order
-from layertrack.analysis.signs import Sign, role_of, signs_of
+from layertrack.evidence.names import Sign, role_of, signs_of
 from support.labels import labelled, row_metadata
 from support.nested import attention, causal_lm, layers, mlp, module, record, with_paths
 from support.product import compact_view, events_of

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from layertrack.analysis.measure import MakeUp, Measured
 from layertrack.analysis.modules import Chain, module_chains
-from layertrack.analysis.signs import HEAVY, Sign, signs_of
 from layertrack.evidence.host import Host
+from layertrack.evidence.names import HEAVY, MIXING, Sign, signs_of
 from layertrack.trace.index import TraceIndex
 from layertrack.view.guides import PartSlice
 
@@ -91,7 +91,7 @@ def _with_expert_gemms(signs: list[Sign], parts: list[str]) -> list[Sign]:
 def parts_by_modules(chains: list[Chain], signs: list[Sign]) -> tuple[list[str], bool]:
     """The parts, or none; and whether modules account for all the heavy work."""
     named = {at: part for at, chain in enumerate(chains) if (part := _part_of(chain))}
-    is_exact = all(at in named for at, sign in enumerate(signs) if sign in (*HEAVY, Sign.ATTENTION))
+    is_exact = all(at in named for at, sign in enumerate(signs) if sign in (*HEAVY, *MIXING))
     if not named or (len(set(named.values())) == 1 and not is_exact):
         return [], False
     places = list(named)
@@ -132,7 +132,7 @@ def _norm_start(signs: list[Sign]) -> int | None:
 def parts_by_order(signs: list[Sign]) -> list[str]:
     """Empty where nothing shows the split."""
     heavy = [at for at, sign in enumerate(signs) if sign in HEAVY]
-    mixing = [at for at, sign in enumerate(signs) if sign is Sign.ATTENTION] or _eager_attention(signs, heavy)
+    mixing = [at for at, sign in enumerate(signs) if sign in MIXING] or _eager_attention(signs, heavy)
     if not mixing:
         return [MLP] * len(signs) if _is_mlp_alone(signs, heavy) else []
     projection = next((at for at in heavy if at > mixing[-1]), None)

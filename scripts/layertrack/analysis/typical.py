@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 from layertrack.analysis.kinds import usual
 from layertrack.analysis.measure import MakeUp, Measured
 from layertrack.analysis.parts import Splitter
-from layertrack.analysis.signs import Sign, role_of
+from layertrack.evidence.names import Sign, role_of
 from layertrack.trace.index import GpuEvent, RowId
 
 Item = TypeVar("Item")

@@ -1,21 +1,128 @@
-"""The few things that a kernel's name hints at, whatever the model.
+"""What a kernel's name says that it does, by words that libraries have in common. No other module judges a name.
 
-They break ties and set light kernels apart from a layer's work. None of them finds a layer, so traces with opaque
-names are labelled too.
+No name finds a layer, so traces with opaque names are labelled too. Names break ties, set light kernels apart from
+a layer's work, and tell its operators.
 """
 
 from __future__ import annotations
 
 import re
+from enum import Enum
+from functools import cache
 
-# rms_norm_kernel, triton_red_fused_add_mean_mul_pow_rsqrt_2
-NORM = re.compile(r"(?i)norm(?!al)|mean.*rsqrt")
-# A norm, or the one kernel that only an unfused norm has: vectorized_elementwise_kernel<4, rsqrt_kernel_cuda>
-NORMALISES = re.compile(r"(?i)norm(?!al)|rsqrt")
-# flash_fwd_kernel, fmha_cutlassF, BatchPrefillWithPagedKVCacheKernel
-ATTENTION = re.compile(r"(?i)attention|attn|fmha|flash_(?:fwd|mla)|PagedKV")
-# Whatever else mixes tokens: _causal_conv1d_update_kernel, selective_scan_fwd, chunk_gated_delta_rule_fwd
-RECURRENCE = re.compile(r"(?i)conv|scan|recurren|delta_rule|mamba|ssm|selective|wkv")
+from layertrack.evidence.symbols import parse
+
+
+class Sign(Enum):
+    GEMM = "gemm"
+    ATTENTION = "attention"
+    RECURRENCE = "recurrence"  # whatever else mixes tokens: linear attention, Mamba
+    INDEXER = "indexer"  # chooses the tokens that sparse attention reads
+    CONVOLUTION = "convolution"
+    EXPERT_GEMM = "expert gemm"
+    ROUTING = "routing"
+    NORM = "norm"
+    NORM_STEP = "norm step"  # one of the kernels of an unfused norm
+    COMMUNICATION = "communication"
+    ROPE = "rope"
+    CACHE = "cache"
+    ACTIVATION = "activation"
+    SOFTMAX = "softmax"
+    QUANTIZE = "quantize"
+    COPY = "copy"
+    REDUCTION = "reduction"  # a compiler's, whose name says no more
+    NONE = "none"
+
+
+HEAVY = (Sign.GEMM, Sign.EXPERT_GEMM)
+MIXING = (Sign.ATTENTION, Sign.RECURRENCE)
+_ROLES = {
+    Sign.GEMM: "gemm",
+    Sign.CONVOLUTION: "gemm",
+    Sign.ATTENTION: "attention",
+    Sign.RECURRENCE: "attention",
+    Sign.INDEXER: "attention",
+    Sign.EXPERT_GEMM: "experts",
+    Sign.ROUTING: "experts",
+    Sign.NORM: "norm",
+    Sign.NORM_STEP: "norm",
+    Sign.COMMUNICATION: "communication",
+}
+# nvjet_tst_64x8_64x16_4x1_v_bz_TNT, Custom_Cijk_Alik_Bljk_BBS, bmm_Bfloat16_MxE2m1, wvSplitK_hf_sml_, Marlin,
+# splitKreduce_kernel, triton_tem_fused_addmm_2, _lora_shrink_kernel, _w8a8_block_fp8_matmul
+_GEMM = (
+    r"gemm|gemv|matmul|nvjet|(?<![a-z])cijk_|(?<![a-z])(?:b|add|badd)?mm(?![a-z])|xmma|wvsplitk|llmm|marlin|machete"
+    r"|splitkreduce|^triton_tem|lora_(?:shrink|expand)|[sb]gmv"
+)
+_EXPERTS = r"moe|expert|matmul_ogs"
+# Each is tried on the name's subject in lower case. The first that matches tells most: reshape_and_cache_flash is no
+# attention, and topkGatingSoftmax is routing.
+_PATTERNS = {
+    # rotary_embedding_kernel, fused_rope_store_kernel; not the attention kernel _fwd_grouped_kernel_stage1_rope
+    Sign.ROPE: r"rotary|(?<!p)(?<!stage1_)rope(?!r)",
+    # reshape_and_cache_flash_kernel, store_kvcache, set_mla_kv_buffer_kernel, _fwd_kernel_destindex_copy_kv,
+    # AppendPagedKVCacheKernel
+    Sign.CACHE: r"and_cache|store_?kv|set_\w*kv|copy_kv|append_?paged",
+    # sm90_fp8_paged_mqa_logits, topKPerRowDecode
+    Sign.INDEXER: r"mqa_logits|topkperrow|top_k_per_row",
+    # kernel_unified_attention_2d, attn_fwd, fmhaSm100fKernel, flash_fwd_kernel, kernel_mha, mla_dec_stage1,
+    # BatchDecodeWithPagedKVCacheKernel, BatchPrefillWithRaggedKVCacheKernel, pa_bf16_pertokenFp8_gqa16,
+    # SGLang's _fwd_kernel and _fwd_grouped_kernel_stage1, and what joins their splits: MergeStates, reduce_segments
+    Sign.ATTENTION: r"attention|attn|fmha|flash(?!infer)|sdpa|(?<![a-z])m[hl]a(?![a-z])|pagedkv"
+    r"|(?:prefill|decode)with\w*kv|^pa_(?:bf16|fp16|fp8|a16|decode)|merge_?state|^reduce_segments"
+    r"|^_fwd_(?:grouped_)?kernel(?:_stage\d|_aligned|_unified|_\d|$)",
+    # fused_recurrent_gated_delta_rule, _causal_conv1d_update_kernel, selective_scan_fwd_kernel, fused_gdn_gating,
+    # _chunk_scan_fwd_kernel, chunk_scaled_dot_kkt_fwd_kernel, recompute_w_u_fwd_kernel, _state_passing_fwd_kernel,
+    # chunk_local_cumsum_scalar_kernel, solve_tril_16x16_kernel, _bmm_chunk_fwd_kernel
+    Sign.RECURRENCE: r"mamba|(?<![a-z])(?:ssm|gdn|kda)(?![a-z])|(?<![a-z])r?wkv|selective_s|delta_?rule|causal_conv"
+    r"|recurren|chunk_(?:scan|state|fwd|bwd|scaled_dot|local_cumsum|cumsum|gla)|recompute_w_u|state_passing"
+    r"|solve_tril|merge_16x16_to",
+    # kernel_grouped_conv_fwd_xdl_cshuffle, implicit_convolve_sgemm, sm80_xmma_fprop_implicit_gemm, igemm_fwd_gtcx3,
+    # miopenSp3AsmConv; not convert_kernel
+    Sign.CONVOLUTION: r"conv(?!er[ts])|fprop|implicit_gemm|^igemm_|winograd|im2col|vol2col",
+    # kernel_moe_gemm, _matmul_ogs_NNT_bf16xbf16xmxfp4, fused_moe_kernel, fmoe_bf16_g1u1, sm100_fp8_fp4_mega_moe_impl
+    Sign.EXPERT_GEMM: rf"^(?=.*(?:{_EXPERTS}|grouped))(?=.*(?:{_GEMM}))(?!.*finalize)|fused_moe_kernel|fmoe|mega_moe",
+    Sign.GEMM: rf"^(?!.*finalize).*?(?:{_GEMM})",
+    # moe_align_block_size_kernel, routingIndicesHistogramKernel, grouped_topk_kernel, _finalize_matmul_scatter
+    Sign.ROUTING: rf"{_EXPERTS}|rout(?:ing|er)|top_?k(?!_?per_?row)|finalize_matmul",
+    # fused_add_rms_norm_kernel, triton_red_fused_add_mean_mul_pow_rsqrt_2; not normal_kernel
+    Sign.NORM: r"norm(?!al)|rsqrt(?!_kernel|$)|(?<![a-z])rms(?![a-z])",
+    # pow_tensor_scalar_kernel_impl, reduce_kernel<MeanOps>, rsqrt_kernel_cuda, RowwiseMomentsCUDAKernel
+    Sign.NORM_STEP: r"pow_tensor_scalar|meanops|rsqrt(?:_kernel|$)|rowwisemoments",
+    # act_and_mul_kernel, GeluCUDAKernelImpl, silu_mul_cvt_fp16_to_fp4
+    Sign.ACTIVATION: r"silu|gelu|relu|swiglu|geglu|act_and_mul|activation",
+    # cunn_SoftMaxForward
+    Sign.SOFTMAX: r"softmax",
+    # per_token_group_quant_fp8, cvt_fp16_to_fp4
+    Sign.QUANTIZE: r"quant|cvt_",
+    # Memset (Device), direct_copy_kernel_cuda, CatArrayBatchedCopy
+    Sign.COPY: r"^mem(?:cpy|set)|copy",
+    # triton_red_fused_7
+    Sign.REDUCTION: r"^triton_(?:red|per)",
+}
+_REGEXES = {sign: re.compile(pattern) for sign, pattern in _PATTERNS.items()}
+# Inductor names a small kernel after the operators around it: triton_poi_fused_addmm_gelu_3 multiplies no matrices.
+_SMALL_COMPILED = re.compile(r"triton_(?:poi|red|per)")
+_OF_SMALL_COMPILED = (Sign.NORM, Sign.ACTIVATION, Sign.SOFTMAX, Sign.REDUCTION)
+
+# The patterns below are tried on the whole name.
+# ncclDevKernel_AllGather_RING_LL, oneccl_allreduce, vllm::cross_device_reduce_1stage, multimem_all_reduce_kernel
+_COMMUNICATION = re.compile(
+    r"(?i)[nr]ccl|oneccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|all2all|send_?recv|cross_device_reduce"
+    r"|nvshmem|mscclpp|quick_?reduce|userbuffers_|nvlink_push"
+    # symmetric memory's barrier_kernel, FlashInfer's ulysses_a2a_kernel and ipc_rsag_push_kernel
+    r"|(?<![a-z_])barrier_kernel|ulysses_a2a|ipc_rsag"
+    # deep_ep::internode_ll::dispatch, dpsk::ep::internode::combine, moeA2ADispatchKernel, EpCombineIntraNodeKernel
+    r"|deep_?ep(?!_)|dpsk(?:::|2)ep|a2a_?(?:dispatch|combine)|(?-i:Ep(?:Dispatch|Combine))"
+)
+# These only prepare an exchange, on their own GPU: triton_poi_fused_all_reduce_0, deep_ep::layout::get_dispatch_layout
+_LOCAL_WORK = re.compile(r"triton_[a-z]{3}_fused|dispatch_layout")
+# These unpack what has arrived: deep_ep::dispatch_copy_epilogue_impl, deep_ep::combine_reduce_epilogue_impl
+_WAITS_FOR_NOBODY = re.compile(r"(?:dispatch_copy|combine_reduce)_epilogue")
+# The exchange and the experts in one kernel: deep_gemm::sm100_fp8_fp4_mega_moe_impl
+_COMPUTES_AND_WAITS = re.compile(r"mega_moe")
+# VocabParallelEmbedding, PatchEmbed, indexSelectLargeIndex; a later pipeline stage has a rotary embedding too
+_EMBEDDING = re.compile(r"(?i)^(?!.*(?:rotary|rope(?!r))).*(?:embed|index_?select)")
 # PyTorch's own elementwise, reduction and torch.cat kernels, of which eager norms and optimisers consist
 POINTWISE = re.compile(r"elementwise_kernel|\breduce_kernel|multi_tensor_apply|CatArrayBatchedCopy")
 # reduce_kernel<ArgMaxOps>, TopKSamplingFromProbKernel; not upsample_bilinear2d
@@ -24,3 +131,62 @@ SAMPLER = re.compile(r"(?i)argmax|(?<!up)(?<!down)(?<!re)(?<!grid_)sampl")
 HAND_OVER = re.compile(r"(?i)send_?recv|(?<![a-z])(?:send|recv)(?![a-z])")
 # flash_bwd_kernel, computeWgradBOffsetsKernel. Inductor also puts "backward" in its forward kernels' names.
 GRADIENT = re.compile(r"(?i)^(?!triton_(?:poi|red|per|tem)_).*(?:backward|bwd|[dw]grad|(?<![a-z])grad(?![a-z]))")
+
+NORM = re.compile(r"(?i)norm(?!al)|mean.*rsqrt")
+NORMALISES = re.compile(r"(?i)norm(?!al)|rsqrt")
+ATTENTION = re.compile(r"(?i)attention|attn|fmha|flash_(?:fwd|mla)|PagedKV")
+RECURRENCE = re.compile(r"(?i)conv|scan|recurren|delta_rule|mamba|ssm|selective|wkv")
+
+
+@cache
+def signs_of(name: str) -> tuple[Sign, ...]:
+    """The most telling first. A fused kernel has several."""
+    parsed = parse(name)
+    possible = _OF_SMALL_COMPILED if _SMALL_COMPILED.match(name) else _REGEXES
+    for text in (parsed.subject.lower(), " ".join(parsed.namespaces).lower()):
+        if signs := tuple(sign for sign in possible if _REGEXES[sign].search(text)):
+            return signs
+    return (Sign.NONE,)
+
+
+def role_of(sign: Sign) -> str:
+    return _ROLES.get(sign, "other")
+
+
+def is_norm(name: str) -> bool:
+    """Also where it is fused with other work, as in allreduce_fusion_rms_norm."""
+    return Sign.NORM in signs_of(name)
+
+
+def normalises(name: str) -> bool:
+    """A norm, or the one kernel that only an unfused norm has: vectorized_elementwise_kernel<4, rsqrt_kernel_cuda>"""
+    return is_norm(name) or "rsqrt" in name
+
+
+def is_attention(name: str) -> bool:
+    return signs_of(name)[0] is Sign.ATTENTION
+
+
+def mixes_tokens(name: str) -> bool:
+    """Or pixels."""
+    return signs_of(name)[0] in (*MIXING, Sign.CONVOLUTION)
+
+
+@cache
+def is_communication(name: str, also: re.Pattern[str] | None = None) -> bool:
+    """`also` is the user's --communication-regex."""
+    return bool((also and also.search(name)) or (_COMMUNICATION.search(name) and not _LOCAL_WORK.search(name)))
+
+
+@cache
+def waits_for_ranks(name: str, also: re.Pattern[str] | None = None) -> bool:
+    """Whether the kernel may last until other ranks have come to it."""
+    if _COMPUTES_AND_WAITS.search(name) or (also and also.search(name)):
+        return True
+    return is_communication(name) and not _WAITS_FOR_NOBODY.search(name)
+
+
+@cache
+def is_embedding(name: str) -> bool:
+    """`name` is a kernel's or a module class's."""
+    return bool(_EMBEDDING.search(name))
