@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
+from layertrack.evidence.advice import Remedy
 from layertrack.trace.index import GpuEvent, Launch, Row, RowId
 
 EXACT_METHODS = ("scopes", "reference")
@@ -95,7 +96,10 @@ class LeftOut:
     stack: str
     start_ns: int
     reason: str
-    advice: str = ""  # the next step, as a sentence
+    remedy: Remedy | str = ""
+    end_ns: int | None = None
+    direction: str = "forward"
+    advice: str = ""  # the remedy as a sentence, once all passes are decided
 
 
 @dataclass
@@ -109,8 +113,9 @@ class Findings:
         self.left_out += other.left_out
         self.notes += other.notes
 
-    def leave_out(self, rejected: Pass, reason: str, advice: str = "") -> None:
-        self.left_out.append(LeftOut(rejected.pid, rejected.stack, rejected.start_ns, reason, advice))
+    def leave_out(self, found: Pass, reason: str, remedy: Remedy | str = "") -> None:
+        entry = LeftOut(found.pid, found.stack, found.start_ns, reason, remedy, found.end_ns, found.direction)
+        self.left_out.append(entry)
 
 
 def work_of(passes: Iterable[Pass]) -> set[GpuEvent]:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from itertools import pairwise
 
 from layertrack.errors import Refusal
+from layertrack.evidence.advice import Advisor
 from layertrack.evidence.anchor import Claim
 from layertrack.evidence.audit import audit
 from layertrack.evidence.host import Host
@@ -29,13 +30,14 @@ def decide(index: TraceIndex, request: Request) -> Decision:
         decider.decide()
     except Refusal as refusal:
         decider.decision.refusal, decider.decision.passes = str(refusal), []
+        decider.advise()
     return decider.decision
 
 
 class _Decider:
     def __init__(self, index: TraceIndex, request: Request) -> None:
         self.index, self.request, self.host = index, request, Host(index)
-        self.decision = Decision()
+        self.decision, self.advisor = Decision(), Advisor(self.host, request)
         self.depths = {depth.layers for depth in request.depths}
         self.scoped: dict[ScopedRun, list[Pass]] = {}
         self.spoken_for: set[GpuEvent] = set()  # scopes have ruled on this work, so cadence must not
@@ -51,9 +53,13 @@ class _Decider:
         self._go_on_with(audit(decision.passes, self.index))
         self._drop_interleaved_passes()
         apply_stated_kinds(decision.passes, request)
+        self.advise()
         if not decision.passes:
             raise Refusal(nothing_holds(self.index, request.depths, decision.left_out, decision.candidates))
         self._number_passes()
+
+    def advise(self) -> None:
+        self.decision.left_out = self.advisor.advised(self.decision.left_out, self.decision.passes)
 
     def _go_on_with(self, findings: Findings) -> None:
         self.decision.passes = []
