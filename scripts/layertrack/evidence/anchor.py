@@ -11,7 +11,8 @@ from itertools import pairwise
 from operator import attrgetter
 
 from layertrack.errors import Refusal
-from layertrack.evidence.model import AnchorMatch, Layer, Pass, short_name
+from layertrack.evidence.model import AnchorMatch, Layer, Pass
+from layertrack.kernel_names import short_name
 from layertrack.trace.index import Gpu, GpuEvent
 
 _start_of = attrgetter("start_ns")
@@ -83,7 +84,7 @@ def claimed_passes(gpu: Gpu, matches: list[GpuEvent], claim: Claim, depth: int) 
         first = claim.offset + number * claim.matches_per_pass(depth)
         for layer, anchor in zip(layers, anchors, strict=True):
             layer.anchor = AnchorMatch(first + layer.layer_id * claim.stride, anchor)
-        landmarks = list(dict.fromkeys(short_name(anchor.name, 48) for anchor in anchors))[:6]
+        landmarks = list(dict.fromkeys(short_name(anchor.name) for anchor in anchors))[:6]
         passes.append(
             Pass(gpu.pid, "layers", "anchor", layers, depth, claim.evidence, claim.phase, landmarks=landmarks)
         )

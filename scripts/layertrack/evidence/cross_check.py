@@ -6,7 +6,6 @@ pass or is missing at its ends. That cadence counts otherwise is no proof.
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from dataclasses import dataclass, field
@@ -15,11 +14,12 @@ from operator import attrgetter
 
 from layertrack.evidence.anchor import Claim
 from layertrack.evidence.chain import REPLAY, Chain, Outline
-from layertrack.evidence.model import Pass, short_name
+from layertrack.evidence.model import Pass
+from layertrack.evidence.names import is_communication, is_embedding
+from layertrack.kernel_names import short_name
 from layertrack.trace.index import GpuEvent
 
 _KERNELS_BEFORE_LAYER = 2  # an anchor may be one of the last kernels before its layer, such as the residual sum
-_EMBEDDING = re.compile(r"(?i)^(?!.*(?:rotary|rope)).*(?:embed|index_?select|(?<!all_)(?<!all)gather)")
 
 
 @dataclass
@@ -111,7 +111,7 @@ class CrossCheck:
         uses = Counter(code for gap in gaps for code in set(chain.text[gap.start : gap.stop]))
         for layer, gap in enumerate(gaps):
             if head := self._head_in([at for at in gap if 2 * uses[chain.text[at]] <= len(gaps)], gap):
-                return f"one pass ends ({short_name(head.name, 48)}) and another begins after the claimed L{layer}"
+                return f"one pass ends ({short_name(head.name)}) and another begins after the claimed L{layer}"
         return self._runs_on(number, anchors, set(uses))
 
     def _head_in(self, rare: list[int], gap: range) -> GpuEvent | None:
@@ -120,9 +120,7 @@ class CrossCheck:
         if sampler := next((at for at in rare if chain.text[at] in chain.alphabet.samplers), None):
             return chain.kernels[sampler]
         longest = max(gap, key=lambda at: chain.kernels[at].end_ns - chain.kernels[at].start_ns, default=0)
-        has_embedding = longest in rare and any(
-            _EMBEDDING.search(chain.kernels[at].name) for at in rare if at > longest
-        )
+        has_embedding = longest in rare and any(_looks_up(chain.kernels[at].name) for at in rare if at > longest)
         return chain.kernels[longest] if has_embedding else None
 
     def _runs_on(self, number: int, anchors: list[GpuEvent], ordinary: set[str]) -> str | None:
@@ -170,3 +168,7 @@ class CrossCheck:
                 f"Other matches lie between them. With --extra-anchors-per-pass {extra}, {fitting} of them fit."
             )
         return " ".join([*advice, "Without the anchor flags, every whole pass is labelled."])
+
+
+def _looks_up(name: str) -> bool:
+    return is_embedding(name) or ("gather" in name.lower() and not is_communication(name))

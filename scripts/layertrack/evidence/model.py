@@ -9,21 +9,11 @@ from functools import cache
 from typing import NamedTuple
 
 from layertrack.evidence.advice import Remedy
+from layertrack.evidence.names import is_communication as is_communication
 from layertrack.trace.index import GpuEvent, Launch, Row, RowId
 
 EXACT_METHODS = ("scopes", "reference")
 UNKNOWN_PHASE = "unknown"
-# ncclDevKernel_AllGather_RING_LL, vllm::cross_device_reduce_1stage, multimem_all_reduce_kernel
-_COMMUNICATION = re.compile(
-    r"(?i)[nr]ccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|all2all|send_?recv|cross_device_reduce"
-    r"|nvshmem|mscclpp|quick_?reduce|userbuffers_|nvlink_push"
-    # deep_ep::internode_ll::dispatch, dpsk::ep::internode::combine, moeA2ADispatchKernel, EpCombineIntraNodeKernel
-    r"|deep_?ep(?!_)|dpsk(?:::|2)ep|a2a_?(?:dispatch|combine)|(?-i:Ep(?:Dispatch|Combine))"
-)
-# These only prepare an exchange, on their own GPU: triton_poi_fused_all_reduce_0, deep_ep::layout::get_dispatch_layout
-_LOCAL_WORK = re.compile(r"triton_[a-z]{3}_fused|dispatch_layout")
-# VocabParallelEmbedding, PatchEmbed, indexSelectLargeIndex; a later pipeline stage has a rotary embedding too
-_EMBEDDING = re.compile(r"(?i)^(?!.*(?:rotary|rope(?!r))).*(?:embed|index_?select)")
 _NAME_NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::")
 
 
@@ -120,18 +110,6 @@ class Findings:
 
 def work_of(passes: Iterable[Pass]) -> set[GpuEvent]:
     return {event for found in passes for layer in found.layers for event in layer.work}
-
-
-@cache
-def is_communication(name: str, also: re.Pattern[str] | None = None) -> bool:
-    """`also` is the user's --communication-regex."""
-    return bool((also and also.search(name)) or (_COMMUNICATION.search(name) and not _LOCAL_WORK.search(name)))
-
-
-@cache
-def is_embedding(name: str) -> bool:
-    """`name` is a kernel's or a module class's."""
-    return bool(_EMBEDDING.search(name))
 
 
 @cache

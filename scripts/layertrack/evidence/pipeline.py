@@ -12,7 +12,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from layertrack.evidence.depth import Depth
-from layertrack.evidence.model import Pass, is_communication, is_embedding
+from layertrack.evidence.model import Pass
+from layertrack.evidence.names import is_communication, is_embedding
 from layertrack.trace.index import GpuEvent, RowId, TraceIndex
 
 # Anywhere else, pp2 or pp512 is the user's own: a parallel size or a prompt length.

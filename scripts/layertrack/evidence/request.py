@@ -25,6 +25,7 @@ class Request:
     beside_later_stage: bool = False
     in_folder: bool = False
     further_first_layers: tuple[int, ...] = ()  # of the other chunks on a GPU, after `first_layer`
+    draft: Depth | None = None  # a speculative draft model's depth, which is not among `depths`
 
     @property
     def numbering(self) -> Numbering:
@@ -36,3 +37,4 @@ class Request:
 class Decision(Findings):
     refusal: str | None = None
     candidates: list[Candidate] = field(default_factory=list)  # repeating runs that no known depth fits
+    said_first: str | None = None  # what the reader must know before the labels, such as that they are a minor stack's

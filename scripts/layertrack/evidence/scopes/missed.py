@@ -8,7 +8,7 @@ from itertools import pairwise, takewhile
 from statistics import median
 
 from layertrack.evidence.host import HostThread, launches_between
-from layertrack.evidence.model import is_embedding
+from layertrack.evidence.names import is_embedding
 from layertrack.evidence.scopes.blocks import place_of, resembles_a_layer
 from layertrack.evidence.scopes.tree import Node, Siblings
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from layertrack.evidence.host import HostThread, step_phase
-from layertrack.evidence.model import is_embedding
+from layertrack.evidence.names import is_embedding
 from layertrack.evidence.scopes.blocks import (
     are_kin,
     choose_blocks,
