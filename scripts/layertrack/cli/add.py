@@ -5,7 +5,18 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from layertrack.cli.flags import Parser, at_least, file_path, output_path, pass_range, path, regex, run_command
+from layertrack.cli.flags import (
+    Parser,
+    above_zero,
+    at_least,
+    file_path,
+    output_path,
+    pass_range,
+    path,
+    percent,
+    regex,
+    run_command,
+)
 from layertrack.cli.job import Outcome
 from layertrack.cli.label import label_trace
 from layertrack.errors import LayerTrackError
@@ -32,12 +43,21 @@ class _FirstLayers(argparse.Action):
         options.further_first_layers = tuple(further)
 
 
+class _Once(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, options: argparse.Namespace, base: object, flag: str | None = None
+    ) -> None:
+        if getattr(options, self.dest) is not None:
+            raise argparse.ArgumentError(self, "there is one base; to compare several runs, give --trace their folder")
+        setattr(options, self.dest, base)
+
+
 def build_parser() -> Parser:
     parser = Parser(
         prog="add_layer_track.py",
         description="Write a copy of a Torch Profiler trace with verified layer guides (L0, L1, ...) for Perfetto.",
         epilog="Exit codes: 0 done; 2 bad usage, unreadable input or a failed write; "
-        "3 refused: the evidence is missing, or more lanes are needed.",
+        "3 refused: the evidence is missing, or more lanes are needed; 4 --fail-above failed.",
     )
     add = parser.add_argument
     add("--trace", required=True, type=path, metavar="FILE|FOLDER", help=".json or .json.gz, or a folder of ranks")
@@ -54,6 +74,8 @@ def build_parser() -> Parser:
         "--first-layer", action=_FirstLayers, metavar="N[,N...]", help="a pipeline stage's first layer, or each chunk's"
     )
     parser.set_defaults(further_first_layers=())
+    add("--draft-config", type=path, metavar="FILE|FOLDER|ORG/NAME", help="a speculative draft model's config")
+    add("--draft-layers", type=at_least(1), metavar="N", help="the draft model's depth")
     add("--layer-scope", type=regex, metavar="REGEX", help="which scopes are the layers")
     add("--reference-trace", type=path, metavar="FILE", help="a graph capture or eager run that has scopes")
 
@@ -68,15 +90,21 @@ def build_parser() -> Parser:
     add("--evidence", metavar="TEXT", help="how you know that the offset is L0 (required)")
     add("--trust-anchor", action="store_true", default=None, help="label, as unverified, although the trace objects")
 
+    add = parser.add_argument_group("rates, where the trace does not tell").add_argument
+    add("--tensor-parallel", type=at_least(1), metavar="N", help="how many GPUs share each weight")
+    add("--peak-tflops", type=above_zero, metavar="X", help="the GPU's dense peak, in TFLOP/s")
+    add("--peak-tb-per-s", type=above_zero, metavar="X", help="the GPU's memory bandwidth, in TB/s")
+
     add = parser.add_argument_group("view and extra files").add_argument
     add("--max-gpu-lanes", type=at_least(1), metavar="N", help="also compact each GPU to at most N lanes")
     add("--stripe", action="store_true", help="alternate the guides' colours")
-    add("--parts", action="store_true", help="add a row that shows each layer's attention and MLP")
-    add("--breakdown", action="store_true", help="also show each kind's typical layer, kernel by kernel")
+    add("--parts", action="store_true", help="add rows for the step's stages, and each layer's attention and MLP")
+    add("--breakdown", action="store_true", help="also show idle time's causes, operators, rates and kernels")
     add("--tables-only", action="store_true", help="write the tables asked for, but no trace and no report")
     add("--csv", type=file_path, metavar="FILE", help="write the layer table")
     add("--html", type=file_path, metavar="FILE", help="write a summary page that needs no network")
-    add("--compare", type=path, metavar="BASE", help="label this trace too, and say what differs from it")
+    add("--compare", action=_Once, type=path, metavar="BASE", help="label this trace too, and say what differs from it")
+    add("--fail-above", type=percent, metavar="PERCENT", help="with --compare: exit 4 if slower by more, or unlike")
     add("--markdown", type=file_path, metavar="FILE", help="write the breakdown or comparison as GitHub tables")
     add("--svg", type=file_path, metavar="FILE", help="draw one typical layer, or both runs', to scale")
     add("--communication-regex", type=regex, metavar="REGEX", help="also count these kernels as communication")
@@ -94,6 +122,8 @@ def _command(options: argparse.Namespace) -> Outcome:
     _require_consistent_anchor_flags(options)
     if options.tables_only and options.output:
         raise LayerTrackError("--tables-only writes no trace, so --output has nothing to name. Leave one of them out.")
+    if options.fail_above is not None and not options.compare:
+        raise LayerTrackError("--fail-above needs a run to compare with. Add --compare BASE.")
     if options.trace.is_dir():
         from layertrack.cli.folder import label_folder  # multiprocessing is slow to import
 

@@ -15,6 +15,8 @@ from layertrack.cli import console
 from layertrack.cli.job import Outcome
 from layertrack.errors import LayerTrackError
 
+_DECIMAL = re.compile(r"\d{1,9}(?:\.\d*)?|\.\d+")
+
 
 class _Folder(NamedTuple):
     path: Path
@@ -79,6 +81,18 @@ def at_least(lowest: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def above_zero(text: str) -> float:
+    if not _DECIMAL.fullmatch(text.strip()) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above zero, such as 989 or 3.35")
+    return float(text)
+
+
+def percent(text: str) -> float:
+    if not _DECIMAL.fullmatch(number := text.strip().removesuffix("%").strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage of zero or more, such as 5 or 2.5")
+    return float(number)
 
 
 def path(text: str) -> Path:

@@ -11,17 +11,12 @@ from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
 from layertrack.evidence.model import UNKNOWN_PHASE
+from layertrack.evidence.step_names import step_phase as step_phase
 from layertrack.evidence.unclosed import closed_frames
 from layertrack.trace.calls import call_kind
 from layertrack.trace.index import MODULE_PREFIX, Launch, Scope, Thread, TraceIndex
 
 Value = TypeVar("Value")
-# step[DECODE bs=64]
-_SGLANG_STEP = re.compile(r"(?i)step\[\s*(\w+)")
-# execute_context_2(6144)_generation_3(3), execute_32_context_0(sq0sk0)_generation_32(sq32sk32785)
-_VLLM_STEP = re.compile(r"execute_(?:\d+_)?context_(\d+).*?generation_(\d+)")
-# ProfilerStep#6, execute_new_1_cached_3
-_PLAIN_STEP = re.compile(r"ProfilerStep#|execute_new_\d")
 # cudaLaunchKernel, cuLaunchKernelEx, hipGraphLaunch; not cudaLaunchHostFunc
 _LAUNCHES_KERNELS = re.compile(r"Launch(?!Host)")
 # Stopping and starting a profiler takes longer than this, and the step from one layer to the next far less.
@@ -59,17 +54,6 @@ class Spans(Generic[Value]):
     def at(self, time_ns: int) -> Value | None:
         position = bisect_right(self._times, time_ns)
         return self._values[position - 1] if position else None
-
-
-@cache
-def step_phase(name: str) -> str | None:
-    """None unless the name is that of a step annotation."""
-    if match := _SGLANG_STEP.match(name):
-        return match[1].lower()
-    if match := _VLLM_STEP.match(name):
-        prefills, decodes = int(match[1]), int(match[2])
-        return "mixed" if prefills and decodes else "prefill" if prefills else "decode"
-    return UNKNOWN_PHASE if _PLAIN_STEP.match(name) else None
 
 
 @cache

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from layertrack.trace.places import Place
 from layertrack.trace.scanner import Layout
@@ -18,6 +18,12 @@ from layertrack.trace.spool import Spool
 RowId = int | str  # a pid or a tid
 Row = tuple[RowId, RowId]
 MODULE_PREFIX = "nn.Module: "
+# The Python frames that show a step's stages. No other frame is kept, apart from module calls.
+STAGE_FUNCTIONS = (
+    *("propose", "propose_draft_token_ids", "draft", "draft_forward", "verify"),
+    *("draft_extend", "draft_extend_after_decode", "draft_extend_for_decode", "draft_extend_for_prefill"),
+    *("sample", "sample_tokens", "clip_grad_norm_"),
+)
 _PAGE_BITS = 14
 _IN_PAGE = (1 << _PAGE_BITS) - 1
 _OFFSETS_IN_PAGE = list(range(_IN_PAGE + 1))
@@ -53,6 +59,7 @@ class GpuEvent:
     place: Place
     start_error_ns: int  # how far Perfetto's rounding moves each end
     end_error_ns: int
+    grid: str = ""  # such as 132x1x1, where it was recorded
     module_path: str | None = None
     launch: Launch | None = None
 
@@ -117,6 +124,7 @@ class Thread:
     row: Row
     launches: list[Launch] = field(default_factory=list)
     scopes: list[Scope] = field(default_factory=list)
+    stage_frames: list[Scope] = field(default_factory=list)  # calls of STAGE_FUNCTIONS
     backward_ops: list[AutogradOp] = field(default_factory=list)
     forward_op_starts_ns: dict[int, int] = field(default_factory=dict)  # by sequence number
 
@@ -174,6 +182,12 @@ class TraceIndex:
     categories: set[str] = field(default_factory=set)
     unreadable_events: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def distributed(self) -> dict[str, Any]:
+        """The file's distributedInfo, as written: rank, world_size and pg_config."""
+        stated = self.layout.metadata.get("distributedInfo")
+        return stated if isinstance(stated, dict) else {}
 
     def relative_ms(self, time_ns: int) -> float:
         return (time_ns - self.origin_ns) / 1e6

@@ -18,6 +18,7 @@ from layertrack.trace.assemble import assemble_gpus
 from layertrack.trace.digest import stored_sha256
 from layertrack.trace.index import (
     MODULE_PREFIX,
+    STAGE_FUNCTIONS,
     AutogradOp,
     Flows,
     GpuEvent,
@@ -60,7 +61,8 @@ _PROFILER_SUFFIX = "_trace"
 _NUMBERED_OP = re.compile(r"(?i)(?:layers?|blocks?|\bh)[._ ]\d")
 # By category, the names that no handler wants; as regexes around the name, which stands at {}.
 _UNWANTED_NAMES = {
-    PYTHON_FRAME: f"(?!{re.escape(MODULE_PREFIX)}){{}}(?<!{_PROFILER_SUFFIX})",
+    PYTHON_FRAME: f"(?!{re.escape(MODULE_PREFIX)}){{}}"
+    + "".join(f"(?<!{ending})" for ending in (_PROFILER_SUFFIX, *STAGE_FUNCTIONS)),
     "cpu_op": "(?=aten::){}",
     "cpu_instant_event": "{}",
 }
@@ -208,9 +210,13 @@ class _Builder:
         pass
 
     def _python_frame(self, event: Event, start: int, end: int) -> None:
+        self.index.categories.add(PYTHON_FRAME)
         name = event["name"]
         if name.startswith(MODULE_PREFIX):
             self._annotation(event, start, end)
+        elif name.endswith(STAGE_FUNCTIONS):
+            start_ns = to_ns(event["ts"])
+            self._thread(event).stage_frames.append(Scope(start_ns, start_ns + to_ns(event["dur"]), _name(name)))
         elif name.endswith(_PROFILER_SUFFIX) and (switch := _PROFILER_SWITCH.search(name)):
             time_ns = to_ns(event["ts"]) + (to_ns(event["dur"]) if switch[1] == "_start" else 0)
             self.index.profiler_switches_ns.setdefault(row_of(event)[0], []).append(time_ns)
@@ -220,6 +226,7 @@ class _Builder:
         self._thread(event).scopes.append(Scope(start_ns, start_ns + to_ns(event["dur"]), _name(event["name"])))
 
     def _operator(self, event: Event, start: int, end: int) -> None:
+        self.index.categories.add("cpu_op")
         name = event["name"]
         number = (event.get("args") or _NO_ARGS).get("Sequence number")
         if name.startswith(_BACKWARD_OP):
@@ -233,7 +240,6 @@ class _Builder:
         else:
             numbered = self.is_numbered.get(name)
             if numbered is None:
-                self.index.categories.add("cpu_op")
                 numbered = self.is_numbered[name] = bool(_NUMBERED_OP.search(name))
             if numbered:
                 self._annotation(event, start, end)
@@ -270,6 +276,7 @@ class _Builder:
             place_of_size(end - start),
             start_error_ns,
             end_error_ns,
+            takers.grid_name(str(args["grid"])) if type(args.get("grid")) is list else "",
         )
         if not self.annotations.plain_keys.issuperset(args):
             self.annotations.read(record, args)

@@ -117,7 +117,7 @@ def _pattern(sample: str, forms: Mapping[Member, str], *, mark_args: bool) -> st
     if "\\" in sample or not sample.isascii():  # with escapes, a key could be inside a string
         return None
     members = list(_members(sample))
-    values = {member for member, token in members if token["value"]}
+    values = {member for member, token in members if token["value"] or token[0] == "["}
     named = [member for member, _ in members if member in forms or member == "args"]
     if len(members) > _MOST_MEMBERS:
         return None
@@ -147,5 +147,5 @@ def _members(event: str) -> Iterator[tuple[Member, re.Match[str]]]:
 
 def _form(token: re.Match[str], wanted: str | None) -> str:
     if token["open"] or wanted == AS_IN_SAMPLE:
-        return re.escape(token[0])
+        return re.escape(token[0]) + (wanted or "")  # a list's form looks ahead at its values
     return wanted or (f'"{PLAIN_TEXT}"' if token[0].startswith('"') else _NOT_TEXT)

@@ -27,6 +27,7 @@ _SLICE: dict[Member, str] = {
     "dur": f"(?P<dur>{PLAIN_TIME})",
     ("args", "correlation"): f"(?P<id>{_WHOLE})",
 }
+_GRID: dict[Member, str] = {("args", "grid"): r"(?=(?P<grid>[^\]]*))"}
 _KEPT_IN_FLOW = ("ph", "cat", "pid", "bp")
 _OWN_FLOW: dict[Member, str] = {
     **dict.fromkeys(_KEPT_IN_FLOW, AS_IN_SAMPLE),
@@ -49,6 +50,7 @@ def gpu_slices(index: TraceIndex, sample: Event, after: Event, category: str, sl
     pid = sample["pid"]
     row_of = _row_reader(index, pid)
     with_flows = tuple(map(after.get, _KEPT_IN_FLOW)) == ("f", LAUNCH_FLOW, pid, "e") and "args" not in after
+    grid = _GRID if type(sample["args"].get("grid")) is list else {}
 
     def take(match: re.Match[str], base: int) -> int:
         name, tid, ts, dur, correlation = match.group("name", "tid", "ts", "dur", "id")
@@ -76,11 +78,12 @@ def gpu_slices(index: TraceIndex, sample: Event, after: Event, category: str, sl
                 place,
                 start_error_ns,
                 start_error_ns + length_error_ns,
+                grid_name(match["grid"]) if grid else "",
             )
         )
         return 2 if place.flow_at else 1
 
-    return Plan({**_ANY_ROW, **_SLICE}, take, _OWN_FLOW if with_flows else None)
+    return Plan({**_ANY_ROW, **_SLICE, **grid}, take, _OWN_FLOW if with_flows else None)
 
 
 def launches(sample: Event, thread: Thread) -> Plan:
@@ -115,6 +118,11 @@ def flows(index: TraceIndex, sample: Event, by_row: Mapping[Row, Flows]) -> Plan
 
     binding: dict[Member, str] = {"bp": AS_IN_SAMPLE} if "bp" in sample else {}
     return Plan({**_ANY_ROW, **binding, "ts": _SLICE["ts"], "id": f"(?P<id>{_WHOLE})"}, take)
+
+
+@lru_cache(4096)
+def grid_name(listed: str) -> str:
+    return intern("x".join(re.findall(r"\d+", listed)))
 
 
 def binds_to_next_slice(flow: Event) -> bool:

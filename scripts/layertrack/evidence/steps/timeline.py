@@ -1,0 +1,29 @@
+"""What is known of one GPU's steps."""
+
+from __future__ import annotations
+
+from array import array
+from typing import NamedTuple
+
+from layertrack.evidence.step_names import StepName
+
+STAGES = ("other", "forward", "verify", "draft", "sampling", "backward", "optimizer")
+OTHER, FORWARD, VERIFY, DRAFT, SAMPLING, BACKWARD, OPTIMIZER = range(len(STAGES))
+TRAINING = "training"  # the phase of a step with a backward pass
+NO_STEP = -1
+
+
+class Step(NamedTuple):
+    places: range  # in gpu.work
+    start_ns: int
+    end_ns: int | None  # the next step's start or, before another phase, its own last work's end; None if unknown
+    why_unknown: str | None  # a clause: "the capture ends in it"
+    phase: str
+    name: StepName | None
+
+
+class Timeline(NamedTuple):
+    steps: list[Step]
+    step_of: array[int]  # by place in gpu.work: an index into `steps`, or NO_STEP
+    stage_of: bytes  # by place in gpu.work: an index into STAGES
+    notes: list[str]
