@@ -39,6 +39,8 @@ LETTERS = {
         "NGGGG.SGG.|NGaG.",  # attention by hand
         "rG.AG|rG.G",  # a compiler's names
         "GAGC|GaGC",  # the norm is fused into the collective
+        "NG..G|NGaG",  # an attention kernel of unknown name
+        "NGNG.G.G.|NGREE",
         "NGAAG|",  # Mamba alone
         "|NGaG",
     ],
@@ -52,8 +54,8 @@ def test_the_order_of_kernels_shows_the_split(layer):
 
 @pytest.mark.parametrize(
     "layer",
-    ["NGAGGaG.", "NG..GNGaG", ".AGNGaGNG", "aGNGAGNG", "NGAGNGaGNG", "NGaGGAG", "........"],
-    ids=["parallel", "unknown attention", "cut late", "cut in the MLP", "next layer's GEMM", "MLP first", "no names"],
+    ["NGAGGaG.", "NGGNGaG", ".AGNGaGNG", "aGNGAGNG", "NGAGNGaGNG", "NGaGGAG", "........"],
+    ids=["parallel", "nothing mixes", "cut late", "cut in the MLP", "next layer's GEMM", "MLP first", "no names"],
 )
 def test_unknown_is_better_than_wrong(layer):
     signs = [LETTERS[letter] for letter in layer]

@@ -7,26 +7,23 @@ Modules tell where there are any. Otherwise the order does, and a layer that doe
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from layertrack.analysis.measure import MakeUp, Measured
-from layertrack.analysis.modules import Chain, module_chains
+from layertrack.analysis.modules import Chain, is_norm, module_chains, operators_in_modules, part_of, signs_in_modules
+from layertrack.analysis.operators import ATTENTION, EXPERTS, MLP, Piece, operators_of
 from layertrack.evidence.host import Host
 from layertrack.evidence.names import HEAVY, MIXING, Sign, signs_of
 from layertrack.trace.index import TraceIndex
 from layertrack.view.guides import PartSlice
 
-ATTENTION, MLP, UNKNOWN = "attention", "mlp", "unknown"
-INFERRED = "inferred"
-_NORM_MODULE = re.compile(r"(?i)norm|^ln(?:_|\d|$)")  # post_attention_layernorm, ln_2
-_PART_MODULES = {
-    ATTENTION: re.compile(r"(?i)attn|attention|mamba|delta_?net|ssm|(?:token|time)_?mix|short_?conv|(?-i:MLA)"),
-    MLP: re.compile(r"(?i)mlp|moe|ffn|feed_?forward|expert|router|intermediate|channel_?mix|swiglu|(?-i:FF$)|^ff$"),
-}
+__all__ = ["ATTENTION", "INFERRED", "MLP", "UNKNOWN", "Split", "Splitter"]
+
+UNKNOWN, INFERRED = "unknown", "inferred"
+_ONLY_IN_MLP = (Sign.ACTIVATION, Sign.ROUTING, Sign.EXPERT_GEMM)
 _NORMS = (Sign.NORM, Sign.NORM_STEP, Sign.REDUCTION)
 
 
@@ -37,6 +34,7 @@ class Split(NamedTuple):
     signs: Sequence[Sign]
     modules: Sequence[Chain]
     source: str  # scopes, reference, inferred or unknown
+    operators: Sequence[str]
 
 
 class Splitter:
@@ -61,36 +59,35 @@ class Splitter:
 
     def _split(self, row: Measured) -> Split:
         found, make_up = row.guide.source, row.make_up
+        is_backward, is_whole = found.direction == "backward", found.method != "anchor"
         chains = module_chains(row, self._host, self._reference)
-        signs = list(map(_sign, make_up.names, make_up.is_communication, chains))
+        signs = signs_in_modules(list(map(_sign, make_up.names, make_up.is_communication)), chains)
         parts, is_exact = parts_by_modules(chains, signs)
-        if not parts and found.method != "anchor":  # an anchor's interval may start anywhere in a layer
-            parts = parts_by_order(signs[::-1])[::-1] if found.direction == "backward" else parts_by_order(signs)
+        if not parts and is_whole:  # an anchor's interval may start anywhere in a layer
+            parts = parts_by_order(signs[::-1])[::-1] if is_backward else parts_by_order(signs)
         source = found.method if is_exact else INFERRED if parts else UNKNOWN
         parts = parts or [UNKNOWN] * len(signs)
-        return Split(parts, _with_expert_gemms(signs, parts), chains, source)
+        whole_norms = [
+            Sign.NORM if sign is Sign.NORM_STEP and is_norm(chain) else sign
+            for sign, chain in zip(signs, chains, strict=True)
+        ]
+        kernels = list(map(Piece, make_up.names, whole_norms, parts, row.own_ns()))
+        by_place = operators_of(kernels, is_backward=is_backward, is_whole=is_whole)
+        operators = operators_in_modules(by_place, signs, parts, chains)
+        return Split(parts, list(map(_sign_as, signs, operators)), chains, source, operators)
 
 
-def _sign(name: str, is_communication: bool, chain: Chain) -> Sign:
-    if is_communication:
-        return Sign.COMMUNICATION
-    sign = signs_of(name)[0]
-    in_norm = chain and _NORM_MODULE.search(chain[-1])
-    return Sign.NORM_STEP if in_norm and sign in (Sign.NONE, Sign.COPY, Sign.REDUCTION) else sign
+def _sign(name: str, is_communication: bool) -> Sign:
+    return Sign.COMMUNICATION if is_communication else signs_of(name)[0]
 
 
-def _with_expert_gemms(signs: list[Sign], parts: list[str]) -> list[Sign]:
-    """Many libraries run the experts on a GEMM with an ordinary name. It comes after the routing."""
-    routed = next((at for at, sign in enumerate(signs) if sign is Sign.ROUTING and parts[at] == MLP), len(signs))
-    return [
-        Sign.EXPERT_GEMM if at > routed and sign is Sign.GEMM and parts[at] == MLP else sign
-        for at, sign in enumerate(signs)
-    ]
+def _sign_as(sign: Sign, operator: str) -> Sign:
+    return Sign.EXPERT_GEMM if sign is Sign.GEMM and operator == EXPERTS else sign
 
 
 def parts_by_modules(chains: list[Chain], signs: list[Sign]) -> tuple[list[str], bool]:
     """The parts, or none; and whether modules account for all the heavy work."""
-    named = {at: part for at, chain in enumerate(chains) if (part := _part_of(chain))}
+    named = {at: part for at, chain in enumerate(chains) if (part := part_of(chain))}
     is_exact = all(at in named for at, sign in enumerate(signs) if sign in (*HEAVY, *MIXING))
     if not named or (len(set(named.values())) == 1 and not is_exact):
         return [], False
@@ -105,17 +102,6 @@ def parts_by_modules(chains: list[Chain], signs: list[Sign]) -> tuple[list[str],
             cut = len(between) if cut is None else cut
             parts += [named[before]] * (1 + cut) + [named[after]] * (len(between) - cut)
     return parts + [named[places[-1]]] * (len(signs) - places[-1]), is_exact
-
-
-def _part_of(chain: Chain) -> str | None:
-    named = (
-        part
-        for module in chain
-        if not _NORM_MODULE.search(module)
-        for part, regex in _PART_MODULES.items()
-        if regex.search(module)
-    )
-    return next(named, None)
 
 
 def _norm_start(signs: list[Sign]) -> int | None:
@@ -133,6 +119,7 @@ def parts_by_order(signs: list[Sign]) -> list[str]:
     """Empty where nothing shows the split."""
     heavy = [at for at, sign in enumerate(signs) if sign in HEAVY]
     mixing = [at for at, sign in enumerate(signs) if sign in MIXING] or _eager_attention(signs, heavy)
+    mixing = mixing or _unnamed_attention(signs, heavy)
     if not mixing:
         return [MLP] * len(signs) if _is_mlp_alone(signs, heavy) else []
     projection = next((at for at in heavy if at > mixing[-1]), None)
@@ -151,6 +138,15 @@ def _eager_attention(signs: list[Sign], heavy: list[int]) -> list[int]:
     at = signs.index(Sign.SOFTMAX) if Sign.SOFTMAX in signs else 0
     before = [place for place in heavy if place < at]
     return [at] if 2 <= len(before) <= 4 and Sign.NORM not in signs[before[-2] : at] else []
+
+
+def _unnamed_attention(signs: list[Sign], heavy: list[int]) -> list[int]:
+    """A kernel of unknown name between two projections, ahead of the norm that opens what is surely an MLP."""
+    in_mlp = next((at for at, sign in enumerate(signs) if sign in _ONLY_IN_MLP), 0)
+    for before, after in reversed(list(pairwise(at for at in heavy if at <= in_mlp))):
+        if not {Sign.NORM, Sign.NORM_STEP, Sign.COMMUNICATION}.isdisjoint(signs[before:after]):
+            return [at for at in range(heavy[0], before) if signs[at] is Sign.NONE][-1:]
+    return []
 
 
 def _start_of_mlp(signs: list[Sign], projection: int, heavy: list[int]) -> int:

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from layertrack.analysis.kinds import usual
 from layertrack.analysis.measure import MakeUp, Measured
+from layertrack.analysis.operators import OTHER
 from layertrack.analysis.parts import Splitter
 from layertrack.evidence.names import Sign, role_of
 from layertrack.trace.index import GpuEvent, RowId
@@ -35,6 +36,7 @@ class Position(NamedTuple):
     own_ns: int
     own_p10_ns: int
     own_p90_ns: int
+    operator: str
 
     @property
     def role(self) -> str:
@@ -50,6 +52,7 @@ class Typical(NamedTuple):
     guides: int  # all that it stands for
     idle_ns: int
     other_work_ns: int  # GPU time that went to other work while the layer ran
+    model: Measured  # the guide whose kernels are the positions
 
     @property
     def wall_ns(self) -> int:
@@ -63,6 +66,13 @@ class Typical(NamedTuple):
         times_ns: defaultdict[str, int] = defaultdict(int)
         for position in self.positions:
             times_ns[position.part] += position.own_ns
+        return dict(times_ns)
+
+    def operators_ns(self) -> dict[str, int]:
+        """In the order in which they first run, with `other` last."""
+        times_ns: defaultdict[str, int] = defaultdict(int)
+        for position in sorted(self.positions, key=lambda position: position.operator == OTHER):
+            times_ns[position.operator] += position.own_ns
         return dict(times_ns)
 
 
@@ -82,7 +92,8 @@ def typical_layer(rows: list[Measured], splitter: Splitter) -> Typical:
         start_ns, duration_ns, early_ns, own_ns = map(_mean, zip(*timing, strict=True))
         own, tenth = sorted(spread), len(spread) // 10
         facts = model.make_up.names[at], split.parts[at], split.signs[at], "/".join(split.modules[at]) or None
-        positions.append(Position(*facts, lanes[at], start_ns, duration_ns, early_ns, own_ns, own[tenth], own[~tenth]))
+        times_ns = start_ns, duration_ns, early_ns, own_ns, own[tenth], own[~tenth]
+        positions.append(Position(*facts, lanes[at], *times_ns, split.operators[at]))
     return Typical(
         sorted({row.layer_id for row in rows}),
         model.make_up,
@@ -92,6 +103,7 @@ def typical_layer(rows: list[Measured], splitter: Splitter) -> Typical:
         len(rows),
         _mean([row.idle_ns for row, _ in middle]),
         _mean([max(row.uncovered_ns - row.idle_ns, 0) for row, _ in middle]),
+        model,
     )
 
 

@@ -10,7 +10,7 @@ import re
 from enum import Enum
 from functools import cache
 
-from layertrack.evidence.symbols import parse
+from layertrack.kernel_names import parse
 
 
 class Sign(Enum):
@@ -25,6 +25,7 @@ class Sign(Enum):
     NORM_STEP = "norm step"  # one of the kernels of an unfused norm
     COMMUNICATION = "communication"
     ROPE = "rope"
+    ROPE_STEP = "rope step"  # the one kernel that only an unfused rotary embedding has
     CACHE = "cache"
     ACTIVATION = "activation"
     SOFTMAX = "softmax"
@@ -89,6 +90,8 @@ _PATTERNS = {
     Sign.NORM: r"norm(?!al)|rsqrt(?!_kernel|$)|(?<![a-z])rms(?![a-z])",
     # pow_tensor_scalar_kernel_impl, reduce_kernel<MeanOps>, rsqrt_kernel_cuda, RowwiseMomentsCUDAKernel
     Sign.NORM_STEP: r"pow_tensor_scalar|meanops|rsqrt(?:_kernel|$)|rowwisemoments",
+    # neg_kernel_cuda
+    Sign.ROPE_STEP: r"^neg_kernel",
     # act_and_mul_kernel, GeluCUDAKernelImpl, silu_mul_cvt_fp16_to_fp4
     Sign.ACTIVATION: r"silu|gelu|relu|swiglu|geglu|act_and_mul|activation",
     # cunn_SoftMaxForward
@@ -106,6 +109,16 @@ _SMALL_COMPILED = re.compile(r"triton_(?:poi|red|per)")
 _OF_SMALL_COMPILED = (Sign.NORM, Sign.ACTIVATION, Sign.SOFTMAX, Sign.REDUCTION)
 
 # The patterns below are tried on the whole name.
+# A GEMM over groups of rows: fp8_gemm_kernel<..., (deep_gemm::GemmType)2>, GemmUniversal<GroupProblemShape<...>>
+_GROUPED = re.compile(r"GemmType\)[12]|GroupProblemShape")
+# splitKreduce_kernel, Cijk_SB_BiasS_PostGSU4, _gemm_a16w16_reduce_kernel, _lora_expand_kernel
+_FINISHES_A_GEMM = re.compile(r"(?i)splitkreduce|PostGSU|gemm\w*_reduce_kernel|lora_(?:shrink|expand)|[sb]gmv")
+# BatchMLAPageAttentionHopperKernel, flash_fwd_splitkv_mla_kernel, fmhaSm100fKernel_QkvE4m3OBfloat16HQk576HV512
+_LATENT = re.compile(r"MLA|(?<![a-z])[mM]la(?![a-z])|HQk576")
+# An activation that also multiplies by the other half of its input: act_and_mul_kernel, triton_poi_fused_mul_silu_1
+_GATES = re.compile(r"(?i)_mul|glu")
+# indexFuncLargeIndex, which is index_add_
+_ADDS_BY_INDEX = re.compile(r"indexFunc|index_add|scatter_add")
 # ncclDevKernel_AllGather_RING_LL, oneccl_allreduce, vllm::cross_device_reduce_1stage, multimem_all_reduce_kernel
 _COMMUNICATION = re.compile(
     r"(?i)[nr]ccl|oneccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|all2all|send_?recv|cross_device_reduce"
@@ -123,6 +136,8 @@ _WAITS_FOR_NOBODY = re.compile(r"(?:dispatch_copy|combine_reduce)_epilogue")
 _COMPUTES_AND_WAITS = re.compile(r"mega_moe")
 # VocabParallelEmbedding, PatchEmbed, indexSelectLargeIndex; a later pipeline stage has a rotary embedding too
 _EMBEDDING = re.compile(r"(?i)^(?!.*(?:rotary|rope(?!r))).*(?:embed|index_?select)")
+# An embedding is one of the uses of these: vectorized_gather_kernel
+_GATHERS = re.compile(r"(?i)(?<!all_)(?<!all)gather(?!topk)")
 # PyTorch's own elementwise, reduction and torch.cat kernels, of which eager norms and optimisers consist
 POINTWISE = re.compile(r"elementwise_kernel|\breduce_kernel|multi_tensor_apply|CatArrayBatchedCopy")
 # reduce_kernel<ArgMaxOps>, TopKSamplingFromProbKernel; not upsample_bilinear2d
@@ -131,6 +146,16 @@ SAMPLER = re.compile(r"(?i)argmax|(?<!up)(?<!down)(?<!re)(?<!grid_)sampl")
 HAND_OVER = re.compile(r"(?i)send_?recv|(?<![a-z])(?:send|recv)(?![a-z])")
 # flash_bwd_kernel, computeWgradBOffsetsKernel. Inductor also puts "backward" in its forward kernels' names.
 GRADIENT = re.compile(r"(?i)^(?!triton_(?:poi|red|per|tem)_).*(?:backward|bwd|[dw]grad|(?<![a-z])grad(?![a-z]))")
+# nll_loss_forward_reduce_cuda_kernel_2d, liger_cross_entropy_kernel, ClassNLLCriterion_updateOutput
+LOSS = re.compile(r"(?i)nll_loss|cross_?entropy|ClassNLL|xentropy")
+# multi_tensor_apply_kernel<FusedAdamMathFunctor>, kOptimizer32bit2State, LAMBStage1Functor; not a lambda
+OPTIMIZER = re.compile(r"(?i)adam|lamb(?!da)|sgd|muon|optimizer|multi_tensor_apply")
+# rejection_greedy_sample_kernel, VerifyTreeGreedy, TreeSpeculativeSamplingTargetOnly, ChainSpeculativeSampling
+ACCEPTS_DRAFTS = re.compile(r"(?i)rejection_\w*sample|verify_?(?:tree|greedy)|(?:Tree|Chain)SpeculativeSampling")
+# build_tree_efficient
+BUILDS_DRAFT_TREE = re.compile(r"build_tree")
+# eagle_prepare_next_token_padded_kernel
+PREPARES_DRAFT = re.compile(r"eagle_prepare_")
 
 NORM = re.compile(r"(?i)norm(?!al)|mean.*rsqrt")
 NORMALISES = re.compile(r"(?i)norm(?!al)|rsqrt")
@@ -145,7 +170,7 @@ def signs_of(name: str) -> tuple[Sign, ...]:
     possible = _OF_SMALL_COMPILED if _SMALL_COMPILED.match(name) else _REGEXES
     for text in (parsed.subject.lower(), " ".join(parsed.namespaces).lower()):
         if signs := tuple(sign for sign in possible if _REGEXES[sign].search(text)):
-            return signs
+            return (Sign.EXPERT_GEMM, *signs) if signs[0] is Sign.GEMM and _GROUPED.search(name) else signs
     return (Sign.NONE,)
 
 
@@ -163,6 +188,11 @@ def normalises(name: str) -> bool:
     return is_norm(name) or "rsqrt" in name
 
 
+def is_gemm(name: str) -> bool:
+    """Any matrix product: also the experts', and a convolution."""
+    return signs_of(name)[0] in (*HEAVY, Sign.CONVOLUTION)
+
+
 def is_attention(name: str) -> bool:
     return signs_of(name)[0] is Sign.ATTENTION
 
@@ -170,6 +200,31 @@ def is_attention(name: str) -> bool:
 def mixes_tokens(name: str) -> bool:
     """Or pixels."""
     return signs_of(name)[0] in (*MIXING, Sign.CONVOLUTION)
+
+
+def is_light(name: str) -> bool:
+    """Elementwise work or a reduction, by PyTorch or its compiler."""
+    return bool(POINTWISE.search(name) or _SMALL_COMPILED.match(name))
+
+
+def is_memset(name: str) -> bool:
+    return name.startswith("Memset")
+
+
+def finishes_a_gemm(name: str) -> bool:
+    return bool(_FINISHES_A_GEMM.search(name))
+
+
+def is_latent_attention(name: str) -> bool:
+    return bool(_LATENT.search(name))
+
+
+def gates(name: str) -> bool:
+    return bool(_GATES.search(parse(name).subject))
+
+
+def adds_by_index(name: str) -> bool:
+    return bool(_ADDS_BY_INDEX.search(name))
 
 
 @cache
@@ -190,3 +245,8 @@ def waits_for_ranks(name: str, also: re.Pattern[str] | None = None) -> bool:
 def is_embedding(name: str) -> bool:
     """`name` is a kernel's or a module class's."""
     return bool(_EMBEDDING.search(name))
+
+
+def looks_up(name: str) -> bool:
+    """A kernel that is, or may be, the look-up of tokens in an embedding."""
+    return is_embedding(name) or bool(_GATHERS.search(name))
