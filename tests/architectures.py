@@ -43,7 +43,7 @@ def trace_of(kernels, *, one_gemm_name):
     rng, now_ns, trace = random.Random(0), 10**9, Trace([], [], [])
     for step in range(PASSES):
         trace.passes.append(Pass(0, step, "target", "forward", "prefill", "eager", 0, 0))
-        for full_name, us, layer in kernels:
+        for full_name, us, layer, _ in kernels:
             name = full_name.partition("#")[0] if one_gemm_name else full_name
             duration_ns = int(1000 * us * rng.uniform(1 - NOISE, 1 + NOISE))
             trace.work.append(Work(0, 7, now_ns, now_ns + duration_ns, name, "", "target", step, layer, "forward"))

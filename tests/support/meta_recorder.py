@@ -26,12 +26,13 @@ class Kernel(NamedTuple):
     name: str  # a matrix product's ends in "#" and its shape
     us: float
     layer: int | None
+    module: str  # the innermost one, by its path in the layer and its class: "mlp.up_proj:Linear"
 
 
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.kernels, self.layer = [], None
+        self.kernels, self.layer, self.modules = [], None, [""]
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         operator = func.overloadpacket.__name__
@@ -57,7 +58,11 @@ class Recorder(TorchDispatchMode):
             name = f"elementwise_kernel<{operator}>"
         else:
             name = "CatArrayBatchedCopy" if operator in ("cat", "stack") else f"{operator}_kernel"
-        return Kernel(name, LAUNCH_US + sum(sizes) / BYTES_PER_US, self.layer)
+        return Kernel(name, LAUNCH_US + sum(sizes) / BYTES_PER_US, self.layer, self.modules[-1])
+
+    def follow(self, path, module):
+        module.register_forward_pre_hook(lambda *_: self.modules.append(f"{path}:{type(module).__name__}"))
+        module.register_forward_hook(lambda *_: self.modules.pop() and None)
 
 
 def fused_attention(query, key, value, *_, **__):
@@ -87,6 +92,8 @@ def record(model_type):
     for number, layer in enumerate(layers):
         layer.register_forward_pre_hook(lambda *_, number=number: setattr(recorder, "layer", number))
         layer.register_forward_hook(lambda *_: setattr(recorder, "layer", None))
+        for path, module in layer.named_modules():
+            recorder.follow(path, module)
     tokens = torch.ones(1, TOKENS, dtype=torch.long, device="meta")
     with torch.no_grad(), recorder:
         model(input_ids=tokens, use_cache=False).logits[:, -1].float().softmax(-1).argmax(-1)

@@ -132,6 +132,8 @@ _COMMUNICATION = re.compile(
 _LOCAL_WORK = re.compile(r"triton_[a-z]{3}_fused|dispatch_layout")
 # These unpack what has arrived: deep_ep::dispatch_copy_epilogue_impl, deep_ep::combine_reduce_epilogue_impl
 _WAITS_FOR_NOBODY = re.compile(r"(?:dispatch_copy|combine_reduce)_epilogue")
+# deep_ep::internode_ll::dispatch
+_MAY_SEND_FIRST = re.compile(r"internode_ll\W*\d*(?:dispatch|combine)")
 # The exchange and the experts in one kernel: deep_gemm::sm100_fp8_fp4_mega_moe_impl
 _COMPUTES_AND_WAITS = re.compile(r"mega_moe")
 # VocabParallelEmbedding, PatchEmbed, indexSelectLargeIndex; a later pipeline stage has a rotary embedding too
@@ -239,6 +241,11 @@ def waits_for_ranks(name: str, also: re.Pattern[str] | None = None) -> bool:
     if _COMPUTES_AND_WAITS.search(name) or (also and also.search(name)):
         return True
     return is_communication(name) and not _WAITS_FOR_NOBODY.search(name)
+
+
+def may_send_first(name: str) -> bool:
+    """It can be launched twice under one name: a send that waits for nobody, and then a receive."""
+    return bool(_MAY_SEND_FIRST.search(name))
 
 
 @cache
