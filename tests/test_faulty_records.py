@@ -287,7 +287,7 @@ def window(number, first_layer=None, last_layer=None):
 @pytest.mark.parametrize("cuts", [((5, None), (3, None)), ((4, None), (4, None)), ((None, 2), (4, None))])
 def test_an_earlier_window_does_not_show_a_later_ones_start(tmp_path, cuts, flags):
     recording = appended(*(window(number, *cut) for number, cut in enumerate(cuts)))
-    assert "its start is not in the capture" in labelled(tmp_path, recording, *flags).refusal
+    assert "its start is not shown" in labelled(tmp_path, recording, *flags).refusal
 
 
 def test_pauses_between_whole_passes_cost_none_of_them(tmp_path):

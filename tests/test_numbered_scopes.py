@@ -123,7 +123,7 @@ def test_a_capture_that_closes_inside_the_last_layer_leaves_that_pass_out(tmp_pa
 
 def test_annotations_that_end_with_the_capture_need_the_depth(tmp_path):
     headless = ["index_select", *layers(map(whole, range(5)))]
-    assert "its end is not in the capture" in labelled(tmp_path, record(*headless)).refusal
+    assert "its end is not shown" in labelled(tmp_path, record(*headless)).refusal
     labelled(tmp_path, record(*headless), "--num-layers", 5).is_exact()
     labelled(tmp_path, record(*headless, cut="profiler")).is_exact()
 
@@ -168,7 +168,7 @@ def test_kernel_paths_leave_out_cut_passes(tmp_path, start):
     one = by_paths(4)
     result = labelled(tmp_path, record(one, one, one, start=start, stop=3 * kernel_count(one) - 6))
     assert result.has_no_wrong_guide().stacks == [("layers", 4, 1)]
-    assert "its end is not in the capture" in [entry["reason"] for entry in result.report["left_out"]]
+    assert any(entry["reason"].startswith("its end is not shown") for entry in result.report["left_out"])
 
 
 @pytest.mark.parametrize(

@@ -298,7 +298,7 @@ def test_a_depth_of_layers_across_two_passes_is_no_pass(tmp_path, cut):
     model = causal_lm(*layers(blocks(6)))
     start = 1 + 2 * kernel_count(block())
     recording = record(model, model, start=start, stop=start + kernel_count(model), cut=cut)
-    assert "not in the capture" in labelled(tmp_path, recording).refusal
+    assert "is not shown" in labelled(tmp_path, recording).refusal
     assert labelled(tmp_path, recording, "--num-layers", 6).refusal
 
 
@@ -343,7 +343,7 @@ def test_layer_scope_takes_annotations_that_share_one_name(tmp_path):
 
 def test_layer_scope_does_not_number_a_cut_pass(tmp_path):
     recording = record(causal_lm(*layers(blocks(6))), start=14)
-    assert "its start is not in the capture" in labelled(tmp_path, recording, "--layer-scope", "DecoderLayer").refusal
+    assert "its start is not shown" in labelled(tmp_path, recording, "--layer-scope", "DecoderLayer").refusal
 
 
 @pytest.mark.parametrize(
@@ -459,7 +459,7 @@ def test_real_cpu_training_has_three_rows(tmp_path):
 
 
 def test_real_cpu_capture_that_opens_mid_pass_is_refused(tmp_path):
-    assert "its start is not in the capture" in real_recording(tmp_path, "cpu-torch-cut", "--num-layers", 4).refusal
+    assert "its start is not shown" in real_recording(tmp_path, "cpu-torch-cut", "--num-layers", 4).refusal
 
 
 def test_a_layer_scope_that_matches_part_of_a_stack_is_refused(tmp_path):

@@ -82,8 +82,7 @@ class Advisor:
         launches = (call for thread in self._index.threads.values() for call in thread.launches)
         if any(call_kind(call.name) for call in launches):
             return "It has launches but no kernels: label the trace in which they ran, or capture it again."
-        stacks = "" if self._has_stacks else " and with_stack=True"
-        return f"Capture the process that runs the model, with CUDA activity{stacks}."
+        return f"Capture the process that runs the model, with CUDA activity. {self._other_evidence}".rstrip()
 
     @cached_property
     def _other_evidence(self) -> str:

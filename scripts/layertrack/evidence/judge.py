@@ -38,6 +38,17 @@ class Shown:
     gap: Fault | None = None  # a layer may lie outside the proposed ones
     depth: Fault | None = None  # the layers can be counted in two ways, and nothing says which
 
+    def joined(self, other: Shown) -> Shown:
+        """Of a pass that has the faults of both."""
+        return Shown(
+            self.start and other.start,
+            self.end and other.end,
+            self.mixed or other.mixed,
+            self.lost or other.lost,
+            self.gap or other.gap,
+            self.depth or other.depth,
+        )
+
 
 def judge(shown: Shown) -> Fault | None:
     """The fault that best explains the pass. Lost records come before the end, since they may have taken it along."""

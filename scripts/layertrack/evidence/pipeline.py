@@ -25,6 +25,8 @@ _STAGE_TAG = re.compile(
 )
 _PIPELINE_GROUPS = ("PIPELINE_MODEL_PARALLEL_GROUP", "mesh_pp")
 _RECEIVE = re.compile(r"(?i)recv|receive")
+# vectorized_gather_kernel is index_select in newer PyTorch; a convolution cuts an image or a sound into patches.
+_READS_THE_INPUT = re.compile(r"(?i)vectorized_gather|(?<!causal_)conv(?!ert|ers)|im2col|fprop")
 _LEAD_EVENTS = 64
 _AKIN_SHARE = 0.5  # of their kernel names, which two chunks of one model share
 _HANDOVER_NS = 10_000  # work that waits for a transfer starts this soon after it
@@ -35,7 +37,7 @@ class Stack(NamedTuple):
     name: str
 
 
-class Stage(NamedTuple):
+class PipelineStage(NamedTuple):
     is_later: bool
     sign: str
     number: int | None = None  # where a name or a process group states it
@@ -65,7 +67,7 @@ def is_transfer(name: str) -> bool:
 
 def stages_of(
     passes: list[Pass], index: TraceIndex, whole: Depth | None, *, is_a_stage: bool
-) -> tuple[dict[Stack, list[Pass]], dict[Stack, Stage]]:
+) -> tuple[dict[Stack, list[Pass]], dict[Stack, PipelineStage]]:
     """The stacks in the order in which they first run, and the stage of each that shows one.
 
     `is_a_stage` is the user's word that the trace is a later stage.
@@ -78,9 +80,9 @@ def stages_of(
         has_kin = any(other != key and other.pid == key.pid and _are_akin(own[0], stacks[other][0]) for other in stacks)
         is_part = has_kin and _Opening.EMBEDDING not in signs and bool(signs or named or is_a_stage)
         if whole and own[0].depth == whole.layers:
-            stages[key] = Stage(False, "it has the config's whole depth")
-        elif key in parted or (is_part and own[0].recorded_first_layer is None and not _has_no_stages(index)):
-            stages[key] = Stage(
+            stages[key] = PipelineStage(False, "it has the config's whole depth")
+        elif key in parted or (is_part and own[0].recorded_first_layer is None and not has_no_stages(index)):
+            stages[key] = PipelineStage(
                 True, "its GPU runs another chunk of the model too", named.number if named else None, True
             )
         elif stage := named or _stage_by_opening(signs, index):
@@ -110,24 +112,50 @@ def _are_akin(first: Pass, second: Pass) -> bool:
     return len(own & theirs) > _AKIN_SHARE * len(own | theirs)
 
 
-def _stage_by_opening(signs: Collection[_Opening | None], index: TraceIndex) -> Stage | None:
+def _stage_by_opening(signs: Collection[_Opening | None], index: TraceIndex) -> PipelineStage | None:
     """One pass that opens with a receive shows what the whole stack is."""
     receives = _Opening.RECEIVE in signs or (_Opening.SEND_OR_RECEIVE in signs and _Opening.SEND not in signs)
-    if receives and not _has_no_stages(index):
-        return Stage(True, "a receive comes where the embedding should be", is_chunk=True)
-    return Stage(False, "no receive comes before its layers") if signs else None
+    if receives and not has_no_stages(index):
+        return PipelineStage(True, "a receive comes where the embedding should be", is_chunk=True)
+    return PipelineStage(False, "no receive comes before its layers") if signs else None
 
 
-def _named_stage(pid: RowId, index: TraceIndex) -> Stage | None:
+def _named_stage(pid: RowId, index: TraceIndex) -> PipelineStage | None:
     if (number := stage_in_name(str(pid))) is not None:
         place = "in its process name"
     elif len(ranks := _pipeline_ranks(index)) > 1:
         number, place = ranks.index(_distributed_info(index)["rank"]), "by the trace's distributedInfo"
-    elif (number := stage_in_name(index.path.name)) is not None and not _has_no_stages(index):
+    elif (number := stage_in_name(index.path.name)) is not None and not has_no_stages(index):
         place = "in the file name"
     else:
         return None
-    return Stage(number > 0, f"PP {number} {place}", number)
+    return PipelineStage(number > 0, f"PP {number} {place}", number)
+
+
+def unsettled_world_size(passes: list[Pass], index: TraceIndex) -> int:
+    """The world's size if these passes of one stack may be a later stage that shows no receive, or else 0.
+
+    Stages also hand over by copies and through the host, so only a sign of the model's start rules that out.
+    """
+    stated = index.distributed.get("world_size")
+    world_size = max(stated if type(stated) is int else 0, len({gpu.host_pid for gpu in index.gpus} - {None}))
+    is_first = _distributed_info(index).get("rank") == 0 or has_no_stages(index) or _spans_the_world(passes[0], index)
+    if world_size < 2 or is_first or any(_follows_the_input(found, index) for found in passes):
+        return 0
+    return world_size
+
+
+def _spans_the_world(found: Pass, index: TraceIndex) -> bool:
+    """Every layer exchanges with other ranks, and the only group of several that the engine made is all of them."""
+    info = _distributed_info(index)
+    sizes = {len(ranks) for name, ranks in _groups(index) if name != "default_pg"}
+    exchanges = all(any(is_communication(event.name) for event in layer.work) for layer in found.layers)
+    return exchanges and sizes - {1} == {info.get("world_size")}
+
+
+def _follows_the_input(found: Pass, index: TraceIndex) -> bool:
+    lead = {event.name for event in (*_lead(found, index), *found.layers[0].work)}
+    return any(map(_READS_THE_INPUT.search, lead - {event.name for layer in found.layers[1:] for event in layer.work}))
 
 
 def pipeline_size(index: TraceIndex) -> int:
@@ -135,34 +163,43 @@ def pipeline_size(index: TraceIndex) -> int:
     return len(_pipeline_ranks(index))
 
 
-def _has_no_stages(index: TraceIndex) -> bool:
+def has_no_stages(index: TraceIndex) -> bool:
     return _distributed_info(index).get("world_size") == 1 or len(_pipeline_ranks(index)) == 1
 
 
 def _distributed_info(index: TraceIndex) -> dict[str, object]:
     """A merged file keeps that of one rank only."""
-    info = index.layout.metadata.get("distributedInfo")
-    return info if isinstance(info, dict) and len({gpu.host_pid for gpu in index.gpus}) < 2 else {}
+    return index.distributed if _processes(index) < 2 else {}
+
+
+def _processes(index: TraceIndex) -> int:
+    return len({gpu.host_pid for gpu in index.gpus})
+
+
+def _groups(index: TraceIndex) -> list[tuple[object, list[object]]]:
+    """The name and the ranks of each process group."""
+    stated = _distributed_info(index).get("pg_config")
+    groups = [group for group in stated if isinstance(group, dict)] if isinstance(stated, list) else []
+    return [(group.get("pg_desc"), group["ranks"]) for group in groups if isinstance(group.get("ranks"), list)]
 
 
 def _pipeline_ranks(index: TraceIndex) -> list[object]:
     info = _distributed_info(index)
-    groups = info.get("pg_config")
-    for group in groups if isinstance(groups, list) else []:
-        ranks = group.get("ranks") if isinstance(group, dict) and group.get("pg_desc") in _PIPELINE_GROUPS else None
-        if isinstance(ranks, list) and "rank" in info and info["rank"] in ranks:
-            return ranks
-    return []
+    pipelines = (ranks for name, ranks in _groups(index) if name in _PIPELINE_GROUPS)
+    return next((ranks for ranks in pipelines if "rank" in info and info["rank"] in ranks), [])
+
+
+def _lead(found: Pass, index: TraceIndex) -> list[GpuEvent]:
+    """The kernels that run just before a pass, the nearest first."""
+    work = next((gpu.work for gpu in index.gpus if gpu.pid == found.pid), [])
+    end = bisect_left(work, found.start_ns, key=attrgetter("start_ns")) + 1
+    return [event for event in work[max(end - _LEAD_EVENTS, 0) : end] if event.category == "kernel"][::-1]
 
 
 def _opening(found: Pass, index: TraceIndex) -> _Opening | None:
-    gpu = next((gpu for gpu in index.gpus if gpu.pid == found.pid), None)
     if found.has_embedding:
         return _Opening.EMBEDDING
-    if gpu is None or found.layers[0].layer_id:
-        return None
-    end = bisect_left(gpu.work, found.start_ns, key=attrgetter("start_ns")) + 1
-    events = [event for event in gpu.work[max(end - _LEAD_EVENTS, 0) : end] if event.category == "kernel"][::-1]
+    events = [] if found.layers[0].layer_id else _lead(found, index)
     if not any(is_transfer(name) or is_embedding(name) for name in {event.name for event in events}):
         return None
     lead = [event.name for event in events if not (is_transfer(event.name) and _is_unrelated(event, found))]

@@ -9,7 +9,7 @@ from layertrack.evidence.anchor import Claim
 from layertrack.evidence.cadence import Candidate
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.model import Findings
-from layertrack.evidence.stages import Numbering
+from layertrack.evidence.numbering import Numbering
 from layertrack.trace.index import Gpu, TraceIndex
 
 

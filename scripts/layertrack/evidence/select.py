@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from layertrack.errors import Refusal
-from layertrack.evidence.advice import Advisor
+from layertrack.evidence.advice import Advisor, Remedy
 from layertrack.evidence.anchor import Claim
 from layertrack.evidence.audit import audit
 from layertrack.evidence.host import Host
 from layertrack.evidence.kinds import apply_stated_kinds
 from layertrack.evidence.model import Findings, LeftOut, Pass, work_of
+from layertrack.evidence.numbering import apply_first_layer
 from layertrack.evidence.refusals import depth_misfit, nothing_holds
 from layertrack.evidence.request import Decision, Request
 from layertrack.evidence.scopes.kernel_paths import passes_from_paths
 from layertrack.evidence.scopes.passes import find_runs, place_on_gpus
-from layertrack.evidence.scopes.run import ONE_BATCH, ScopedRun
-from layertrack.evidence.scopes.training import training_passes
-from layertrack.evidence.stages import apply_first_layer
+from layertrack.evidence.scopes.run import ScopedRun
 from layertrack.evidence.towers import unlike_a_tower, without_false_towers
+from layertrack.evidence.training import training_passes
 from layertrack.evidence.unscoped import Unscoped
 from layertrack.trace.index import GpuEvent, TraceIndex
 
@@ -55,7 +55,7 @@ class _Decider:
         apply_stated_kinds(decision.passes, request)
         self.advise()
         if not decision.passes:
-            raise Refusal(nothing_holds(self.index, request.depths, decision.left_out, decision.candidates))
+            raise Refusal(nothing_holds(self.index, request.depths, decision, self.advisor))
         self._number_passes()
 
     def advise(self) -> None:
@@ -73,12 +73,23 @@ class _Decider:
         fitting = self._fitting_stacks()
         # A config that states only its towers' depths says nothing against another stack.
         if decision.passes and not fitting and not all(depth.is_tower for depth in request.depths):
-            raise Refusal(depth_misfit(request.depths, decision.passes, decision.candidates))
+            raise Refusal(depth_misfit(self.index, request.depths, decision))
         self._go_on_with(apply_first_layer(decision.passes, self.index, request.numbering, fitting))
-        labelled = set(decision.passes)
-        forward = {run: passes for run, passes in self.scoped.items() if passes and labelled.issuperset(passes)}
-        decision.passes += unscoped.backward_passes()
-        decision.extend(training_passes(self.host, forward))
+        self._mention_inner_blocks()
+        training = training_passes(self.host, decision.passes, self.scoped)
+        decision.passes += [found for found in unscoped.backward_passes() if found.forward not in training.linked]
+        decision.extend(training)
+
+    def _mention_inner_blocks(self) -> None:
+        labelled = set(self.decision.passes)
+        runs = {run.stack: run for run, passes in self.scoped.items() if not labelled.isdisjoint(passes)}
+        for stack, run in runs.items():
+            if run.inner_blocks:
+                count, name = run.inner_blocks
+                self.decision.notes.append(
+                    f"The {len(run.blocks)} {stack} layers hold {count} {name} blocks in all. "
+                    f"To label those blocks instead, pass --num-layers {count}."
+                )
 
     def _by_scopes(self) -> None:
         decision, pattern = self.decision, self.request.layer_scope
@@ -124,7 +135,7 @@ class _Decider:
 
     def _by_anchor(self, claim: Claim) -> None:
         decision = self.decision
-        training = training_passes(self.host, {run: passes for run, passes in self.scoped.items() if passes})
+        training = training_passes(self.host, chain.from_iterable(self.scoped.values()), self.scoped)
         passes = Unscoped(self.host, self.request, decision).by_anchor(claim, training.passes)
         decision.left_out = []
         self._go_on_with(without_false_towers(passes, self.request.depths, self.index))
@@ -139,7 +150,9 @@ class _Decider:
                     tangled |= {earlier, later}
         tangled |= {found for found in self.decision.passes if found.forward in tangled}
         for found in (found for found in self.decision.passes if found in tangled):
-            self.decision.leave_out(found, "it is interleaved with another pass, as micro-batches are", ONE_BATCH)
+            self.decision.leave_out(
+                found, "it is interleaved with another pass, as micro-batches are", Remedy.ONE_BATCH
+            )
         self.decision.passes = [found for found in self.decision.passes if found not in tangled]
 
     def _number_passes(self) -> None:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from layertrack.evidence.advice import Remedy
 from layertrack.evidence.audit.calls import LostCalls
 from layertrack.evidence.audit.claims import claim_replayed_work, claim_strays
 from layertrack.evidence.audit.make_up import MakeUps
@@ -50,7 +51,7 @@ def audit(passes: list[Pass], index: TraceIndex) -> Findings:
                 doubt_odd_layers(odd, gpu)
     for found in passes:
         if found in disordered or found.forward in disordered:
-            findings.leave_out(found, _OUT_OF_ORDER, "Capture it again.")
+            findings.leave_out(found, _OUT_OF_ORDER, Remedy.FEWER_STEPS)
         else:
             findings.passes.append(found)
     return findings

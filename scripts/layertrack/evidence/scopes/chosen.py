@@ -6,17 +6,18 @@ import re
 from collections.abc import Collection, Iterator
 from itertools import groupby, pairwise
 
-from layertrack.evidence.host import HostThread, launches_between, step_phase
+from layertrack.evidence.advice import Remedy
+from layertrack.evidence.host import HostThread, launches_between
+from layertrack.evidence.judge import Fault, Shown
 from layertrack.evidence.scopes.modules import as_run, split_into_runs
 from layertrack.evidence.scopes.numbered import layer_number
-from layertrack.evidence.scopes.run import GIVE_THE_DEPTH, START_NOT_SHOWN, Block, Fault, ScopedRun
+from layertrack.evidence.scopes.run import Block, ScopedRun
 from layertrack.evidence.scopes.tree import Node, Siblings, build_trees
+from layertrack.evidence.step_names import step_phase
 from layertrack.trace.index import MODULE_PREFIX
 
 _ONLY_SOME = Fault("--layer-scope matches only some blocks of their class", "Make --layer-scope match them all.")
-_ONE_NAME = Fault(
-    "its scopes all have one name, so only the model's depth (--config) shows that this is one pass", GIVE_THE_DEPTH
-)
+_ONE_NAME = Fault("its scopes all have one name, so only the model's depth shows that this is one pass", Remedy.DEPTH)
 
 
 def matches(pattern: re.Pattern[str], name: str) -> bool:
@@ -52,7 +53,7 @@ def chosen_runs(
                 classes = {node.own_class for node in blocks}
                 if any(node.own_class in classes and node.scope.name not in chosen for node in parent.children):
                     for _, run in own:
-                        run.fault = _ONLY_SOME
+                        run.shown.mixed = _ONLY_SOME
                 parts += own
         runs += _joined_across_parents(parts, depths)
     return runs
@@ -88,14 +89,14 @@ def _joined_across_parents(parts: list[tuple[Siblings, ScopedRun]], depths: Coll
         distinct = earlier.parent is not later.parent and not set(last.identities()) & set(run.identities())
         if distinct and (whole_depth or not _module_between(earlier.blocks[-1], later.blocks[0])):
             last.blocks += run.blocks
-            last.fault = last.fault or run.fault
+            last.shown = last.shown.joined(run.shown)
             last.evidence = f"{len(last.blocks)} {last.stack} scopes, chosen by --layer-scope"
         else:
             runs.append(run)
     for run in runs:
         model = _model_call(parts[0][0].blocks[0])
         if model and len(parts) > len(runs) and run.host.is_cut(model.scope):
-            run.fault = run.fault or START_NOT_SHOWN
+            run.shown.start = False
     return runs
 
 
@@ -124,9 +125,9 @@ def _runs_by_position(parent: Node, nodes: list[Node], host: HostThread, depths:
             Block(node.scope.start_ns, node.scope.end_ns, [f"{node.scope.name} #{at}"])
             for at, node in enumerate(nodes[first:end])
         ]
-        shown = parent.parent is not None and not host.is_cut(parent.scope)
-        fault = None if shown or (first and end < len(nodes)) else START_NOT_SHOWN
+        is_in_a_call = parent.parent is not None and not host.is_cut(parent.scope)
+        shown = Shown(is_in_a_call or first > 0, is_in_a_call or end < len(nodes))
         if not nodes[0].on_gpu and len(blocks) not in depths:
-            fault = _ONE_NAME
-        runs.append(ScopedRun(host, nodes[0].own_class, blocks, f"{len(blocks)} {nodes[0].own_class} scopes", fault))
+            shown.mixed = _ONE_NAME
+        runs.append(ScopedRun(host, nodes[0].own_class, blocks, f"{len(blocks)} {nodes[0].own_class} scopes", shown))
     return runs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from layertrack.evidence.scopes.blocks import choose_blocks, identities, is_attention, is_connector
 from layertrack.evidence.scopes.tree import Node
@@ -22,7 +22,7 @@ def open_containers(parent: Node, depths: Collection[int]) -> None:
         return
     opened: set[Node] = set()
     inner = [block for blocks in members.values() for block in blocks]
-    if _count(inner) in depths and len({container.own_class for container in held}) == 1:
+    if _count(inner) in depths and len({container.module_class for container in held}) == 1:
         opened.update(held)
     for is_plain, group in groupby(
         parent.children, lambda c: c in members and (c not in held or c.own_class == _PLAIN)
@@ -30,17 +30,28 @@ def open_containers(parent: Node, depths: Collection[int]) -> None:
         nodes = list(group)
         if is_plain and _count(nodes) > 1 and _are_alike([block for node in nodes for block in members[node]]):
             opened.update(node for node in nodes if node in held)
-    parent.children = [node for child in parent.children for node in (child.children if child in opened else [child])]
+    parent.children = [
+        node for child in parent.children for node in (child.core.children if child in opened else [child])
+    ]
     for child in parent.children:
         child.parent = parent
 
 
+def blocks_inside(containers: list[Node]) -> tuple[int, str] | None:
+    """How many blocks they hold in all, and their class, where a stated depth would open them."""
+    held = list(takewhile(bool, map(_held_by, containers)))
+    inner = [block for blocks in held for block in blocks]
+    if len(held) < len(containers) or any(len({n.module_class for n in own}) > 1 for own in (containers, inner)):
+        return None
+    return _count(inner), inner[0].module_class
+
+
 def _held_by(node: Node) -> list[Node]:
-    """Its blocks, unless it has parts of its own, as a layer or a whole model has."""
-    parts = [child for child in node.children if child.weight and not is_connector(child)]
+    """Its blocks, inside any wrappers, unless it has parts of its own, as a layer or a whole model has."""
+    parts = [child for child in node.core.children if child.weight and not is_connector(child)]
     if not node.is_module or len(parts) < 2 or any(not part.children or is_attention(part) for part in parts):
         return []
-    return parts if set(parts) <= set(choose_blocks(node)) else []
+    return parts if set(parts) <= set(choose_blocks(node.core)) else []
 
 
 def _count(nodes: list[Node]) -> int:

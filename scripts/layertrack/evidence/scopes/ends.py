@@ -6,19 +6,20 @@ from itertools import pairwise
 from statistics import median
 
 from layertrack.evidence.host import HostThread, instance_of, launches_between
-from layertrack.evidence.scopes.run import END_NOT_SHOWN, SCOPES_MISSING, START_NOT_SHOWN, Fault
+from layertrack.evidence.judge import Shown
+from layertrack.evidence.scopes.run import SCOPES_MISSING
 from layertrack.evidence.scopes.tree import Node, Siblings
 from layertrack.trace.index import Scope
 
 
-def edge_fault(siblings: Siblings, host: HostThread) -> Fault | None:
+def ends_of(siblings: Siblings, host: HostThread) -> Shown:
     samples = {block.module_class: block for block in siblings.blocks}
     parts = {node.own_class for block in (siblings.blocks[0], *samples.values()) for node in block.descendants()}
-    if not _start_is_shown(siblings, parts, host) or _lost_its_first_blocks(siblings, host):
-        return START_NOT_SHOWN
-    if any(_follows_a_lost_instance(block, host) for block in siblings.blocks[1:]):
-        return SCOPES_MISSING
-    return None if _end_is_shown(siblings, parts, host) else END_NOT_SHOWN
+    return Shown(
+        _start_is_shown(siblings, parts, host) and not _lost_its_first_blocks(siblings, host),
+        _end_is_shown(siblings, parts, host),
+        lost=SCOPES_MISSING if any(_follows_a_lost_instance(block, host) for block in siblings.blocks[1:]) else None,
+    )
 
 
 def _follows_a_lost_instance(block: Node, host: HostThread) -> bool:

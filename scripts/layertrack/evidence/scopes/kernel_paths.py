@@ -8,10 +8,11 @@ from functools import cache
 from itertools import groupby
 from operator import attrgetter
 
+from layertrack.evidence.advice import Remedy
 from layertrack.evidence.host import Host
+from layertrack.evidence.judge import Fault, Shown, judge
 from layertrack.evidence.model import Findings, Layer, Pass
 from layertrack.evidence.scopes.numbered import layer_number
-from layertrack.evidence.scopes.run import END_NOT_SHOWN, START_NOT_SHOWN, WHOLE_STEPS
 from layertrack.trace.annotations import PATH_JOINER
 from layertrack.trace.index import Gpu, GpuEvent, RowId
 
@@ -27,18 +28,20 @@ def passes_from_paths(gpu: Gpu, host: Host, taken: Collection[GpuEvent], depths:
         lowest, highest = min(map(min, runs)), max(map(max, runs))
         for run in (run for run in runs if len(run) > 1):
             layers = [Layer.around(number - lowest, run[number]) for number in sorted(run)]
-            evidence = f"the {stack}.N path on each kernel"
+            evidence = f"each kernel names its layer, as in {stack}.{lowest}"
             phase = host.phase_of(layers[0].work[0].launch)
             found = Pass(gpu.pid, stack, "scopes", layers, len(layers), evidence, phase, recorded_first_layer=lowest)
+            may_go_on = len(layers) not in depths and len(runs) == 1
+            shown = Shown(
+                not (gpu.work[0] in run.get(lowest, ()) and _is_short(run, lowest, runs)),
+                not (_last_kernel(gpu) in run.get(highest, ()) and (may_go_on or _is_short(run, highest, runs))),
+            )
             if len(run) < highest - lowest + 1:
-                reason = f"only {len(run)} of layers {lowest} to {highest} are in the capture"
-                findings.leave_out(found, reason, WHOLE_STEPS)
-            elif gpu.work[0] in run[lowest] and _is_short(run, lowest, runs):
-                findings.leave_out(found, START_NOT_SHOWN.reason, START_NOT_SHOWN.advice)
-            elif _last_kernel(gpu) in run[highest] and (
-                _is_short(run, highest, runs) or (len(layers) not in depths and len(runs) == 1)
-            ):
-                findings.leave_out(found, END_NOT_SHOWN.reason, END_NOT_SHOWN.advice)
+                shown.lost = Fault(
+                    f"only {len(run)} of layers {lowest} to {highest} are in the capture", Remedy.WHOLE_PASS
+                )
+            if fault := judge(shown):
+                findings.leave_out(found, fault.reason, fault.remedy)
             else:
                 findings.passes.append(found)
     return findings

@@ -7,7 +7,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from layertrack.evidence.host import HostThread, step_phase
+from layertrack.evidence.advice import Remedy
+from layertrack.evidence.host import HostThread
+from layertrack.evidence.judge import Fault
 from layertrack.evidence.names import is_embedding
 from layertrack.evidence.scopes.blocks import (
     are_kin,
@@ -18,24 +20,20 @@ from layertrack.evidence.scopes.blocks import (
     plainer_blocks,
     resembles_a_layer,
 )
-from layertrack.evidence.scopes.containers import open_containers
-from layertrack.evidence.scopes.ends import edge_fault
+from layertrack.evidence.scopes.containers import blocks_inside, open_containers
+from layertrack.evidence.scopes.ends import ends_of
 from layertrack.evidence.scopes.missed import has_unscoped_layer, possible_layers
-from layertrack.evidence.scopes.run import (
-    DEPTH_SETTLES,
-    END_NOT_SHOWN,
-    GIVE_THE_DEPTH,
-    START_NOT_SHOWN,
-    UNSCOPED_LAYER,
-    Block,
-    Fault,
-    ScopedRun,
-)
+from layertrack.evidence.scopes.run import Block, ScopedRun
 from layertrack.evidence.scopes.tree import Node, Siblings, build_trees
+from layertrack.evidence.step_names import step_phase
 from layertrack.trace.index import MODULE_PREFIX
 
 _DEEPEST_SEARCH = 60
 _FEWEST_BESIDE_A_TOWER = 4
+_DEPTH_SETTLES = "the model's depth settles that"
+_UNSCOPED_LAYER = Fault(
+    f"work beside its scopes looks like a layer that has no scope; {_DEPTH_SETTLES}", Remedy.DEPTH, False
+)
 
 
 def module_runs(host: HostThread, depths: Collection[int], *, on_gpu: bool) -> list[ScopedRun]:
@@ -60,8 +58,9 @@ def module_runs(host: HostThread, depths: Collection[int], *, on_gpu: bool) -> l
     whole = {run.identities() for run in runs if not run.fault}
     for run, siblings in zip(runs, outer, strict=True):
         is_enclosed = siblings.before and siblings.after and not siblings.parent.parent
-        if is_enclosed and run.fault in (START_NOT_SHOWN, END_NOT_SHOWN) and run.identities() in whole:
-            run.fault = None
+        if is_enclosed and run.identities() in whole:
+            run.shown.start = run.shown.end = True
+        run.inner_blocks = None if depths else blocks_inside(siblings.blocks)
     return runs
 
 
@@ -71,19 +70,19 @@ def _with_every_layer(siblings: Siblings, host: HostThread, depths: Collection[i
     if run.fault or len(run.blocks) in depths:
         return run
     if has_unscoped_layer(siblings, host):
-        run.fault = UNSCOPED_LAYER
+        run.shown.gap = _UNSCOPED_LAYER
     elif possible := possible_layers(siblings, lambda node: bool(search.under(node, 0))):
         blocks = sorted(siblings.blocks + possible, key=lambda node: node.scope.start_ns)
         if len(blocks) in depths:
             before, after = ([n for n in side if n not in possible] for side in (siblings.before, siblings.after))
             return as_run(replace(siblings, blocks=blocks, before=before, after=after), host)
         classes = " and ".join(sorted({node.module_class for node in possible}))
-        run.fault = _needs_depth(f"the {classes} beside its {run.stack} scopes may or may not count as a layer")
+        run.shown.depth = _needs_depth(f"the {classes} beside its {run.stack} scopes may or may not count as a layer")
     return run
 
 
 def _needs_depth(doubt: str) -> Fault:
-    return Fault(f"{doubt}; {DEPTH_SETTLES}", GIVE_THE_DEPTH)
+    return Fault(f"{doubt}; {_DEPTH_SETTLES}", Remedy.DEPTH)
 
 
 def module_trees(host: HostThread, *, on_gpu: bool) -> list[Node]:
@@ -162,9 +161,8 @@ def _ends_before(node: Node, inner: Siblings) -> bool:
 def _do_most_of_the_work(blocks: list[Node], parent: Node, towers: list[Node]) -> bool:
     if not parent.is_module:  # a step may hold any amount of other work
         return any(block.weight for block in blocks)
-    if (
-        len(blocks) < _FEWEST_BESIDE_A_TOWER
-    ):  # a vision tower may outweigh the layers beside it, but so does a backbone its few heads
+    # A vision tower may outweigh the layers beside it, but so does a backbone its few heads.
+    if len(blocks) < _FEWEST_BESIDE_A_TOWER:
         towers = []
     return 2 * sum(block.weight for block in blocks) > parent.weight - sum(tower.weight for tower in towers) or (
         2 * sum(block.gpu_time_ns for block in blocks) > parent.gpu_time_ns - sum(t.gpu_time_ns for t in towers)
@@ -215,7 +213,7 @@ def as_run(siblings: Siblings, host: HostThread) -> ScopedRun:
         classes.most_common(1)[0][0],
         blocks,
         f"{len(nodes)} {' and '.join(classes)} scopes{place}",
-        edge_fault(siblings, host),
+        ends_of(siblings, host),
         has_embedding=any(
             n.weight and is_embedding(n.own_class) for node in siblings.before for n in (node, *node.children)
         ),
@@ -237,14 +235,14 @@ def _settled(run: ScopedRun, nodes: list[Node], depths: Collection[int]) -> Scop
         else:
             classes = " and ".join(dict.fromkeys(node.module_class for node in nodes))
             doubt = f"its {classes} scopes take turns, and may be layers or parts of layers"
-            run.fault = run.fault or _needs_depth(doubt)
+            run.shown.depth = _needs_depth(doubt)
     elif plain := plainer_blocks(nodes):
         classes = " and ".join(sorted({node.module_class for node in plain}))
         if len(nodes) - len(plain) in depths:
             run.blocks = [block for block, node in zip(run.blocks, nodes, strict=True) if node not in plain]
             run.evidence += f", less the {len(plain)} {classes}"
         else:
-            run.fault = run.fault or _needs_depth(f"its {classes} scopes may or may not count as layers")
+            run.shown.depth = _needs_depth(f"its {classes} scopes may or may not count as layers")
     return run
 
 

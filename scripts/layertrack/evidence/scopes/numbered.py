@@ -6,23 +6,17 @@ import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby, pairwise
 
-from layertrack.evidence.host import HostThread, launches_between, outermost, step_phase
+from layertrack.evidence.advice import Remedy
+from layertrack.evidence.host import HostThread, launches_between, outermost
+from layertrack.evidence.judge import Fault, Shown
 from layertrack.evidence.pipeline import is_transfer
 from layertrack.evidence.scopes.open_annotations import closed_annotations
-from layertrack.evidence.scopes.run import (
-    END_NOT_SHOWN,
-    GIVE_THE_DEPTH,
-    ONE_BATCH,
-    SCOPES_MISSING,
-    START_NOT_SHOWN,
-    Block,
-    Fault,
-    ScopedRun,
-)
+from layertrack.evidence.scopes.run import SCOPES_MISSING, Block, ScopedRun
+from layertrack.evidence.step_names import step_phase
 from layertrack.trace.index import MODULE_PREFIX, Scope
 
 # model.layers.3, FSDP::pre_forward (layers.3), transformer.h.3.attn, Layer 3, decoder_block_3, layers[3]
@@ -32,9 +26,9 @@ _PATH = re.compile(r"\w\.\d")
 _ANY_NUMBER = re.compile(r"(\D*?)\W?(\d{1,5})(?!\d)")
 # FSDP::post_backward_reduce (layers.3), FSDP::all_gather (layers.4)
 _NOT_THE_FORWARD = re.compile(r"(?i)backward|bwd|prefetch|^FSDP::(?!p\w+_forward)")
-_COUNTS_DOWN = Fault("its layers count down, as in a backward pass", "Capture the forward pass too.")
-_TWICE = Fault("a layer's scope comes twice in a row, as when two micro-batches are interleaved", ONE_BATCH)
-_SEVERAL_LAYERS = Fault("its annotations name several layers at once", GIVE_THE_DEPTH)
+_COUNTS_DOWN = Fault("its layers count down, as in a backward pass")
+_TWICE = Fault("a layer's scope comes twice in a row, as when two micro-batches are interleaved", Remedy.ONE_BATCH)
+_SEVERAL_LAYERS = Fault("its annotations name several layers at once", Remedy.DEPTH)
 # FSDP::pre_forward (layers.2, layers.3), layers.2-3, layers[2:4]
 _FURTHER_NUMBER = re.compile(r"[-:]\d|,\s*[\w.\[]*\d")
 _FEWEST_COUNTING_DOWN = 3
@@ -81,15 +75,16 @@ def numbered_runs(host: HostThread, scopes: list[Scope], depths: Collection[int]
     for stack, name, own in chunks:
         forward, countdowns = _without_countdowns(own)
         passes = [_without_drafts(layers) for layers in _ascending(forward)]
-        faults = [_fault(layers, passes, host, depths) for layers in passes] + [_COUNTS_DOWN] * len(countdowns)
-        for layers, fault in zip(passes + countdowns, faults, strict=True):
+        seen = [_shown(layers, passes, host, depths) for layers in passes]
+        seen += [Shown(True, True, mixed=_COUNTS_DOWN) for _ in countdowns]
+        for layers, shown in zip(passes + countdowns, seen, strict=True):
             names = [identity(stack, layer.number) for layer in layers]
             blocks = [
                 Block(layer.scopes[0].start_ns, layer.scopes[-1].end_ns, [key], not unsure.isdisjoint(layer.scopes))
                 for layer, key in zip(layers, names, strict=True)
             ]
             evidence = f"{len(blocks)} {stack}.N annotations"
-            run = ScopedRun(host, name, blocks, evidence, fault, layers[0].number)
+            run = ScopedRun(host, name, blocks, evidence, shown, layers[0].number)
             if chosen or _hold_their_work(run):
                 runs.append(run)
     return runs
@@ -166,23 +161,21 @@ def _without_drafts(layers: list[_Numbered]) -> list[_Numbered]:
     return [_Numbered(first.number, first.scopes[max(openers, default=0) :]), *rest]
 
 
-def _fault(
-    layers: list[_Numbered], passes: list[list[_Numbered]], host: HostThread, depths: Collection[int]
-) -> Fault | None:
+def _shown(layers: list[_Numbered], passes: list[list[_Numbered]], host: HostThread, depths: Collection[int]) -> Shown:
+    first, last = layers[0].scopes[0], layers[-1].scopes[-1]
+    may_go_on = len(passes) == 1 and len(layers) not in depths and _ends_the_capture(last, host)
+    shown = Shown(
+        not (host.is_cut(first) or (layers is passes[0] and _lacks_parts(layers, passes, 0))),
+        not (host.is_cut(last) or (layers is passes[-1] and _lacks_parts(layers, passes, -1)) or may_go_on),
+    )
     if any(layer.runs_twice() for layer in layers):
-        return _TWICE
-    if layers[-1].number - layers[0].number >= len(layers):
+        shown.mixed = _TWICE
+    elif layers[-1].number - layers[0].number >= len(layers):
+        shown.lost = SCOPES_MISSING
         if any(_names_several(scope.name) for layer in layers for scope in layer.scopes):
             # The order of the kernels would number them from 0.
-            return _SEVERAL_LAYERS._replace(is_final=layers[0].number > 0)
-        return SCOPES_MISSING
-    if host.is_cut(layers[0].scopes[0]) or (layers is passes[0] and _lacks_parts(layers, passes, 0)):
-        return START_NOT_SHOWN
-    if host.is_cut(layers[-1].scopes[-1]) or (layers is passes[-1] and _lacks_parts(layers, passes, -1)):
-        return END_NOT_SHOWN
-    if len(passes) == 1 and len(layers) not in depths and _ends_the_capture(layers[-1].scopes[-1], host):
-        return END_NOT_SHOWN
-    return None
+            shown.mixed = replace(_SEVERAL_LAYERS, is_final=layers[0].number > 0)
+    return shown
 
 
 def _names_several(name: str) -> bool:

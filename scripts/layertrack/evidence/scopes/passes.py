@@ -6,21 +6,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
+from layertrack.evidence.advice import Remedy
 from layertrack.evidence.host import Host, HostThread, Spans, launches_between, launches_kernels
+from layertrack.evidence.judge import Fault, Shown
 from layertrack.evidence.model import HostSpan, Layer, LeftOut, Pass
 from layertrack.evidence.scopes.chosen import chosen_runs, matches
 from layertrack.evidence.scopes.modules import module_runs
 from layertrack.evidence.scopes.numbered import numbered_runs
-from layertrack.evidence.scopes.run import (
-    END_NOT_SHOWN,
-    GIVE_THE_DEPTH,
-    ONE_BATCH,
-    SCOPES_MISSING,
-    START_NOT_SHOWN,
-    WHOLE_STEPS,
-    Fault,
-    ScopedRun,
-)
+from layertrack.evidence.scopes.run import SCOPES_MISSING, ScopedRun
 from layertrack.trace.calls import call_kind
 from layertrack.trace.index import GpuEvent, RowId, TraceIndex
 
@@ -28,10 +21,7 @@ _GRAPH_CAPTURE = Fault(
     "its launches never ran on the GPU, as in a graph capture; pass this file as --reference-trace",
     "Label a trace of the graph's replay, with this file as its reference.",
 )
-_LOST_RECORDS = (
-    "The profiler lost GPU records, or stopped too early. Capture fewer steps, and synchronize before the stop."
-)
-_OTHER_ORDER = Fault("it runs the layers in another order than other passes do", ONE_BATCH)
+_OTHER_ORDER = Fault("it runs the layers in another order than other passes do", Remedy.ONE_BATCH)
 _UNSURE_END = "the profiler lost the end of its scope, so it may hold work that is not its own"
 
 
@@ -87,9 +77,9 @@ def _reconciled(numbered: list[ScopedRun], by_modules: list[ScopedRun]) -> list[
                 run.recorded_first_layer = twin.recorded_first_layer + at
             kept.append(run)
         elif not twin.recorded_first_layer:
-            doubts_only_the_blocks = None not in places and run.fault not in (START_NOT_SHOWN, END_NOT_SHOWN)
             twin.has_embedding = run.has_embedding
-            twin.fault = twin.fault or (None if doubts_only_the_blocks else run.fault)
+            # Where the annotations hold every block, they settle what the blocks leave open, except the ends.
+            twin.shown = twin.shown.joined(run.shown if None in places else Shown(run.shown.start, run.shown.end))
     # Other modules in each annotation are a layer's parts. The same ones in each are a pass.
     for (twin, _), by_position in inside_one.items():
         if len(by_position) > 1:
@@ -128,10 +118,11 @@ def _require_every_layer(stack: list[ScopedRun]) -> None:
         if run.fault:
             continue
         if len(run.blocks) < len(layers):
-            advice = WHOLE_STEPS if run.recorded_first_layer is None else f"{WHOLE_STEPS} {SCOPES_MISSING.advice}"
-            run.fault = Fault(f"it holds only {len(run.blocks)} of the stack's {len(layers)} layers", advice)
+            is_at_an_edge = run.recorded_first_layer is None or run in (stack[0], stack[-1])
+            remedy = Remedy.WHOLE_PASS if is_at_an_edge else SCOPES_MISSING.remedy
+            run.shown.gap = Fault(f"it holds only {len(run.blocks)} of the stack's {len(layers)} layers", remedy)
         elif len(orders) > 1 and 2 * orders[run.identities()] <= orders.total():
-            run.fault = _OTHER_ORDER
+            run.shown.mixed = _OTHER_ORDER
 
 
 def place_on_gpus(run: ScopedRun, index: TraceIndex) -> list[Pass] | LeftOut:
@@ -141,9 +132,13 @@ def place_on_gpus(run: ScopedRun, index: TraceIndex) -> list[Pass] | LeftOut:
     if fault := run.fault or (_without_work(run, work, index) if has_gpus and not all(work) else None):
         first = next((events[0] for events in work if events), None)
         pid, start_ns = (first.pid, first.start_ns) if first else (row[0], run.start_ns)
-        return LeftOut(pid, run.stack, start_ns, fault.reason, fault.advice)
+        end_ns = max((event.end_ns for events in work for event in events), default=run.end_ns)
+        return LeftOut(pid, run.stack, start_ns, fault.reason, fault.remedy, end_ns)
     if has_gpus:
-        layers, evidence = layers_by_gpu(dict(enumerate(work))), f"{run.evidence}, joined to GPU work by correlation id"
+        layers, evidence = (
+            layers_by_gpu(dict(enumerate(work))),
+            f"{run.evidence}, each with the GPU work that it launched",
+        )
     else:
         layers = {row[0]: [Layer(number, b.start_ns, b.end_ns, []) for number, b in enumerate(run.blocks)]}
         evidence = f"{run.evidence}, in host time"
@@ -175,8 +170,8 @@ def _without_work(run: ScopedRun, work: list[list[GpuEvent]], index: TraceIndex)
             return _GRAPH_CAPTURE
         if not any(call_kind(call.name) for call in launches_between(thread, run.start_ns, run.end_ns)):
             return _without_launches(run, index)
-    reason = f"{len(missing)} of its {len(work)} layers have no GPU work in the capture, from position {missing[0]}"
-    return Fault(reason, _LOST_RECORDS)
+    reason = f"{len(missing)} of its {len(work)} layers have no GPU work in the capture"
+    return Fault(reason, Remedy.FEWER_STEPS)
 
 
 def _without_launches(run: ScopedRun, index: TraceIndex) -> Fault:
@@ -186,9 +181,9 @@ def _without_launches(run: ScopedRun, index: TraceIndex) -> Fault:
                 f"its scopes are on thread {run.host.thread.row[1]} and the launches of that time on thread "
                 f"{other.row[1]}, and the two do not fit together as one thread"
             )
-            return Fault(reason, GIVE_THE_DEPTH)
+            return Fault(reason, Remedy.DEPTH)
     reason = "its scopes hold no launches: the layers ran on the CPU, or the launches were not recorded"
-    return Fault(reason, GIVE_THE_DEPTH)
+    return Fault(reason, Remedy.DEPTH)
 
 
 def layers_by_gpu(work: dict[int, list[GpuEvent]]) -> dict[RowId, list[Layer]]:

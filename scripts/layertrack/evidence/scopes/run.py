@@ -3,29 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from layertrack.evidence.host import HostThread, launches_between
+from layertrack.evidence.judge import Fault, Shown, judge
 from layertrack.trace.index import Launch
 
-
-class Fault(NamedTuple):
-    """Why a run is left out."""
-
-    reason: str
-    advice: str
-    is_final: bool = True  # otherwise the order of the kernels may yet show what the scopes do not
-
-
-WHOLE_STEPS = "Capture at least two full steps in one window, so that one pass is whole."
-GIVE_THE_DEPTH = "Pass the model's config.json with --config, or its depth with --num-layers."
-ONE_BATCH = "Capture with micro-batch overlap turned off."
-DEPTH_SETTLES = "the model's depth (--config) settles that"
-START_NOT_SHOWN = Fault("its start is not in the capture, so its first layer could be any layer", WHOLE_STEPS, False)
-END_NOT_SHOWN = Fault("its end is not in the capture", WHOLE_STEPS, False)
-UNSCOPED_LAYER = Fault(
-    f"work beside its scopes looks like a layer that has no scope; {DEPTH_SETTLES}", GIVE_THE_DEPTH, False
-)
 SCOPES_MISSING = Fault(
     "some of its layers' scopes are missing",
     "If records were lost, capture again. If this rank runs several chunks of the model, "
@@ -47,9 +29,14 @@ class ScopedRun:
     stack: str
     blocks: list[Block]
     evidence: str
-    fault: Fault | None = None
+    shown: Shown
     recorded_first_layer: int | None = None
     has_embedding: bool = False
+    inner_blocks: tuple[int, str] | None = None  # how many smaller blocks these hold in all, and their class
+
+    @property
+    def fault(self) -> Fault | None:
+        return judge(self.shown)
 
     @property
     def start_ns(self) -> int:

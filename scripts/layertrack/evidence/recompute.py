@@ -1,0 +1,95 @@
+"""Layers that a checkpointed model runs a second time, under autograd."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+
+from layertrack.evidence.forward import Forward, Origin, Owner, Span
+from layertrack.evidence.host import HostThread, Spans, launches_between, outermost
+from layertrack.evidence.scopes.numbered import identity, layer_number
+from layertrack.trace.index import AutogradOp, Row
+
+_SAME_SHARE = 0.75  # of the recomputed kernels; the layer's inferred edges may be a kernel or two off
+
+
+def by_scopes(
+    thread: HostThread,
+    forwards: list[Forward],
+    origins: Mapping[AutogradOp, Origin],
+    first_run: Mapping[Row, Spans[Owner]],
+) -> list[Span]:
+    """The forward pass's scopes come again. `forwards` are in order of start."""
+    places: defaultdict[str, list[Span]] = defaultdict(list)
+    for forward in forwards:
+        users = Counter(name for names in forward.scope_names for name in set(names))
+        for span, names in zip(forward.spans, forward.scope_names, strict=False):
+            for name in set(names):
+                if users[name] == 1:  # a module that several layers share tells nothing
+                    places[name].append(span)
+
+    @cache
+    def forward_calls_ns() -> defaultdict[str, list[int]]:
+        calls = (call for host in {forward.host for forward in forwards} for call in host.forward_scopes)
+        starts_ns = defaultdict(list)
+        for call in sorted(calls, key=lambda call: call.start_ns):
+            starts_ns[_name_of(call.name)].append(call.start_ns)
+        return starts_ns
+
+    spans: list[Span] = []
+    for scope in outermost(s for s in thread.scopes if _name_of(s.name) in places and thread.backward.at(s.start_ns)):
+        candidates, op = places[_name_of(scope.name)], thread.backward.at(scope.start_ns)
+        origin = origins.get(op) if op else None
+        owner = first_run[origin.thread].at(origin.time_ns) if origin and origin.thread in first_run else None
+        if owner:
+            match = [span for span in candidates if span.owner.forward is owner.forward]
+        elif origin:  # a checkpoint's own operator starts just before the layer's scope
+            after = bisect_right(candidates, origin.time_ns, key=lambda span: span.end_ns)
+            match = [span for span in candidates[after : after + 1] if span.start_ns < scope.start_ns]
+        else:
+            latest = [span for span in candidates if span.start_ns < scope.start_ns][-1:]
+            # A later forward pass may have been left out, and then this is its recomputation.
+            calls_ns = forward_calls_ns()[_name_of(scope.name)]
+            called_ns = calls_ns[max(bisect_right(calls_ns, scope.start_ns) - 1, 0)] if calls_ns else 0
+            match = [span for span in latest if called_ns <= span.end_ns]
+        spans += [Span(scope.start_ns, scope.end_ns, span.owner) for span in match]
+    return _parts_joined(spans, thread)
+
+
+def _name_of(scope_name: str) -> str:
+    return identity(*found) if (found := layer_number(scope_name)) else scope_name
+
+
+def _parts_joined(spans: Iterable[Span], thread: HostThread) -> list[Span]:
+    """A layer that checkpoints its own body runs its parts again, but not its scope."""
+    joined: list[Span] = []
+    for span in spans:
+        is_same_layer = joined and joined[-1].owner == span.owner
+        if is_same_layer and thread.backward.at(joined[-1].start_ns) is thread.backward.at(span.start_ns):
+            span = span._replace(start_ns=joined.pop().start_ns)
+        joined.append(span)
+    return joined
+
+
+def by_operators(thread: HostThread, backward: list[Span], nodes_ns: list[int]) -> Iterator[tuple[Span, bool]]:
+    """Without scopes, forward operators inside a backward one show it, if they launch the layer's kernels again.
+
+    With each span comes whether it is that layer alone: one checkpoint may hold several.
+    """
+    for start_ns, end_ns, owner in backward:
+        inside_ns = nodes_ns[bisect_left(nodes_ns, start_ns) : bisect_left(nodes_ns, end_ns)]
+        if not inside_ns or owner.forward.scope_names:
+            continue
+        own, until_ns = owner.kernel_names(), inside_ns[-1] + 1
+        again = Counter(e.name for call in launches_between(thread.thread, inside_ns[0], until_ns) for e in call.work)
+        # No end is kept of the last operator, so it runs for as long as the layer has kernels left.
+        for call in launches_between(thread.thread, until_ns, end_ns):
+            names = Counter(event.name for event in call.work)
+            if names - (own - again) or thread.backward.at(call.start_ns) is not thread.backward.at(inside_ns[-1]):
+                break
+            again, until_ns = again + names, call.start_ns + 1
+        enough = _SAME_SHARE * again.total()
+        if sum(again[name] for name in own) >= enough > 0:
+            yield Span(inside_ns[0], until_ns, owner), (again & own).total() >= enough
