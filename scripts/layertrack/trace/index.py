@@ -20,7 +20,7 @@ Row = tuple[RowId, RowId]
 MODULE_PREFIX = "nn.Module: "
 # The Python frames that show a step's stages. No other frame is kept, apart from module calls.
 STAGE_FUNCTIONS = (
-    *("propose", "propose_draft_token_ids", "draft", "draft_forward", "verify"),
+    *("propose", "propose_draft_token_ids", "draft", "draft_forward"),
     *("draft_extend", "draft_extend_after_decode", "draft_extend_for_decode", "draft_extend_for_prefill"),
     *("sample", "sample_tokens", "clip_grad_norm_"),
 )
@@ -176,6 +176,7 @@ class TraceIndex:
     synchronized_until_ns: dict[RowId, int] = field(default_factory=dict)  # by host pid
     profiler_switches_ns: dict[RowId, list[int]] = field(default_factory=dict)  # its starts and stops, by host pid
     rows: set[Row] = field(default_factory=set)
+    frame_rows: set[Row] = field(default_factory=set)  # those that hold Python frames
     row_names: dict[Row, str] = field(default_factory=dict)
     sort_indexes: dict[Row, int] = field(default_factory=dict)
     process_names: dict[RowId, str] = field(default_factory=dict)

@@ -40,13 +40,14 @@ from layertrack.trace.times import span_ns, to_ns
 
 GUIDE_CATEGORY = "layer_guide"
 PART_CATEGORY = "layer_part"
+STAGE_CATEGORY = "step_stage"
 PYTHON_FRAME = "python_function"
 GPU_CATEGORIES = {
     **dict.fromkeys(("kernel", "Kernel"), "kernel"),
     **dict.fromkeys(("gpu_memcpy", "gpu_memset", "Memcpy", "Memset"), "copy"),
     "gpu_user_annotation": "annotation",
     "cuda_sync": "sync",
-    **dict.fromkeys((GUIDE_CATEGORY, PART_CATEGORY), "guide"),
+    **dict.fromkeys((GUIDE_CATEGORY, PART_CATEGORY, STAGE_CATEGORY), "guide"),
 }
 LAUNCH_CATEGORIES = (
     *("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver"),
@@ -211,6 +212,7 @@ class _Builder:
 
     def _python_frame(self, event: Event, start: int, end: int) -> None:
         self.index.categories.add(PYTHON_FRAME)
+        self.index.frame_rows.add(row_of(event))
         name = event["name"]
         if name.startswith(MODULE_PREFIX):
             self._annotation(event, start, end)

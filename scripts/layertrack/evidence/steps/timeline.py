@@ -18,6 +18,7 @@ class Step(NamedTuple):
     start_ns: int
     end_ns: int | None  # the next step's start or, before another phase, its own last work's end; None if unknown
     why_unknown: str | None  # a clause: "the capture ends in it"
+    is_lost: bool  # some of its records are missing
     phase: str
     name: StepName | None
 

@@ -1,0 +1,103 @@
+"""One GPU's work in the order of its launches, with a letter for what each name hints at."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cache, cached_property
+from itertools import islice
+from operator import attrgetter, eq, le
+
+from layertrack.evidence import names
+from layertrack.evidence.names import Sign
+from layertrack.trace.index import Gpu, GpuEvent, Thread, TraceIndex
+
+_start_of, _name_of = attrgetter("start_ns"), attrgetter("name")
+_TELLING = (
+    ("v", names.ACCEPTS_DRAFTS),
+    ("t", names.BUILDS_DRAFT_TREE),
+    ("d", names.PREPARES_DRAFT),
+    ("b", names.GRADIENT),
+    ("l", names.LOSS),
+    ("o", names.OPTIMIZER),
+)
+_RUN = re.compile(b"\x01+")
+
+
+@cache
+def hint_of(name: str) -> str:
+    """Beside the letters above: communication, attention and its like, gemm, sampler, embedding, and x for unknown.
+
+    A dot is light work, such as a norm or a copy.
+    """
+    sign = names.signs_of(name)[0]
+    if names.is_communication(name):
+        return "c"
+    if sign is Sign.CONVOLUTION:  # a transposed one has a gradient's name
+        return "a"
+    if letter := next((letter for letter, pattern in _TELLING if pattern.search(name)), None):
+        return letter
+    if sign in (*names.MIXING, *names.HEAVY):
+        return "a" if sign in names.MIXING else "g"
+    if names.SAMPLER.search(name):
+        return "s"
+    if names.looks_up(name):
+        return "e"
+    return "x" if sign is Sign.NONE and not names.POINTWISE.search(name) else "."
+
+
+class LaunchOrder:
+    """A position is an index into this order, and a place an index into the GPU's work."""
+
+    def __init__(self, index: TraceIndex, gpu: Gpu) -> None:
+        self.index, self.gpu, work = index, gpu, gpu.work
+        launches = list(map(attrgetter("launch"), work))
+        rows = set(map(attrgetter("thread"), filter(None, launches)))
+        self.threads: list[Thread] = [thread for row, thread in index.threads.items() if row in rows]
+        self.times_ns: list[int] = _launch_times_ns(work) if rows else list(map(_start_of, work))
+        self.first_launched = next((at for at, launch in enumerate(launches) if launch), 0) if rows else 0
+        self.places: Sequence[int] = range(len(work))
+        self.events = work
+        if rows and not all(map(le, self.times_ns, islice(self.times_ns, 1, None))):
+            self.places = array("q", sorted(self.places, key=self.times_ns.__getitem__))
+            self.events = list(map(work.__getitem__, self.places))
+            self.times_ns.sort()
+        hints = "".join(map(hint_of, map(_name_of, self.events)))
+        # Where no name is known to be a matrix product, the unknown names are the model's work.
+        self.hints = (hints if "g" in hints else hints.replace("x", "g")).encode()
+
+    def __len__(self) -> int:
+        return len(self.events)
+
+    def between(self, start_ns: int, end_ns: int) -> range:
+        return range(bisect_left(self.times_ns, start_ns), bisect_left(self.times_ns, end_ns))
+
+    @cached_property
+    def positions(self) -> Sequence[int]:
+        """By place."""
+        places = self.places
+        return places if isinstance(places, range) else array("q", sorted(range(len(self)), key=places.__getitem__))
+
+    def position_of(self, event: GpuEvent) -> int:
+        work = self.gpu.work
+        return self.positions[work.index(event, bisect_left(work, event.start_ns, key=_start_of))]
+
+    @cached_property
+    def replays(self) -> list[range]:
+        """All the work of one graph replay shares an id, with or without a record of its launch."""
+        ids = list(map(attrgetter("correlation"), self.events))
+        runs = _RUN.finditer(bytes(map(eq, ids, islice(ids, 1, None))))
+        return [range(run.start(), run.end() + 1) for run in runs if ids[run.start()]]
+
+    def replay_at(self, position: int) -> range:
+        """Outside a replay, that one position."""
+        at = bisect_left(self.replays, position + 1, key=attrgetter("stop"))
+        return next((own for own in self.replays[at : at + 1] if position in own), range(position, position + 1))
+
+
+def _launch_times_ns(work: list[GpuEvent]) -> list[int]:
+    """Work with no launch stays behind the work before it. At the start, it was launched before the capture."""
+    time_ns = -(2**100)
+    return [time_ns := (event.launch.start_ns if event.launch else time_ns) for event in work]
