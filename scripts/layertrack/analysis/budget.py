@@ -1,31 +1,73 @@
-"""Where a step's time goes, and how much of a GPU's time the guides cover."""
+"""Where a step's time goes: by stage, and inside or outside one row of guides. All are sums over the ledger.
+
+Medians of the terms would not add up, so the figures are those of the median step: of an even number, the mean of
+the middle two.
+"""
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable
-from itertools import compress, count, pairwise
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress
 from operator import not_
 from typing import NamedTuple
 
+from layertrack.analysis.groups import Size, by_time
+from layertrack.analysis.idle import Idle, IdleCauses
+from layertrack.analysis.ledger import Entry, Ledger, Span, Stage, Stretch
 from layertrack.analysis.measure import Passes
-from layertrack.analysis.own_time import Clock
-from layertrack.evidence.model import LeftOut, Pass
+from layertrack.evidence.model import Pass
+from layertrack.evidence.steps import timeline
 from layertrack.trace.index import RowId
-from layertrack.view.guides import GuideRow
 
-_MOST_ROWS = 255  # that one byte tells apart
+# These are named as a whole, so that their time does not depend on which of their passes have guides.
+_WHOLE_STAGES = ("draft", "backward", "optimizer")
+_Key = tuple[str, str | None, bool]
+
+
+class LikeSteps(NamedTuple):
+    """Steps of one phase and size on one GPU."""
+
+    ledger: Ledger
+    phase: str
+    size: Size
+    steps: list[timeline.Step]  # in order, with those of unknown length
+    measured: list[Span]  # the steps of known length; where there is none, each step's own work
+    stages: list[Stage]
+    idle: Idle
+
+    @property
+    def is_length_known(self) -> bool:
+        return any(step.end_ns is not None for step in self.steps)
+
+    @property
+    def idle_ns(self) -> int:
+        return self.idle.total_ns
+
+    @property
+    def total_ns(self) -> int:
+        return sum(stage.own_ns for stage in self.stages) + self.idle_ns
+
+    @property
+    def communication_ns(self) -> int:
+        return sum(stage.communication_ns for stage in self.stages)
+
+    @property
+    def totals_ns(self) -> list[int]:
+        return sorted(span.length_ns for span in self.measured)
 
 
 class Work(NamedTuple):
-    name: str  # a kernel's, or another stack's
+    name: str  # a kernel's, a stack's or a stage's
     direction: str | None  # set for a stack
+    is_stage: bool
     own_ns: int
     launches: int
 
 
 class Step(NamedTuple):
+    """A step, as one group of passes sees it."""
+
     total_ns: int
     layers_ns: int
     layers_idle_ns: int  # part of layers_ns
@@ -48,94 +90,110 @@ class Coverage(NamedTuple):
         return self.guided_ns / (self.busy_ns or 1)
 
 
-class Budget:
-    """Of one GPU."""
+def like_steps(ledger: Ledger, causes: IdleCauses) -> Iterator[LikeSteps]:
+    """Guides have no say in this, so a refusal gives the same groups."""
+    stated: defaultdict[tuple[str, Size], list[timeline.Step]] = defaultdict(list)
+    for step in ledger.steps:
+        stated[step.phase, Size.of(step.name)].append(step)
+    for (phase, size), alike in stated.items():
+        for steps in [alike] if size.settles(phase) else _by_compute_time(alike, ledger):
+            known = [step for step in steps if step.end_ns is not None]
+            sound = known or [step for step in steps if not step.is_lost]
+            measured = list(map(ledger.span_of, sound or steps))
+            middle = _middle(measured)
+            # The hole that lost records leave must not pass for idle time.
+            idle = causes.of(ledger, middle if sound else [], per=len(middle))
+            yield LikeSteps(ledger, phase, size, steps, measured, _mean_stages(ledger, middle), idle)
 
-    def __init__(self, clock: Clock, rows: dict[GuideRow, Passes], left_out: list[LeftOut]) -> None:
-        self._clock = clock
-        self._passes = {found: guides for passes in rows.values() for found, guides in passes.items()}
-        self._firsts = [row.passes[0] for row in rows]
-        self._row_of = {found: min(number, _MOST_ROWS) for number, row in enumerate(rows, 1) for found in row.passes}
-        self._owners = bytearray(len(clock.work))  # the row of guides that each event is in, or 0
-        for found, guides in self._passes.items():
-            owner = self._row_of[found]
-            for places in (row.places for row in guides):
-                if isinstance(places, range):
-                    self._owners[places.start : places.stop] = bytes([owner]) * len(places)
-                else:
-                    for place in places:
-                        self._owners[place] = owner
-        self._ends_ns: dict[Pass, int] = {}
-        for row in rows:
-            self._find_steps(row, sorted(entry.start_ns for entry in left_out if _may_be_of(entry, row, rows)))
 
-    def _find_steps(self, row: GuideRow, left_out_ns: list[int]) -> None:
-        """With a pass left out between them, two passes are more than a step apart."""
-        for found, following in pairwise(row.passes):
-            start_ns, end_ns = self._start_ns(found), self._start_ns(following)
-            if bisect_left(left_out_ns, start_ns) == bisect_left(left_out_ns, end_ns):
-                self._ends_ns[found] = end_ns
+def _by_compute_time(steps: list[timeline.Step], ledger: Ledger) -> list[list[timeline.Step]]:
+    """A step that the capture cut has less work than its like, and must not make a group of its own."""
+    times_ns = {at: ledger.compute_ns(ledger.span_of(step)) for at, step in enumerate(steps)}
+    groups = by_time({at: ns for at, ns in times_ns.items() if steps[at].end_ns is not None} or times_ns)
+    usual_ns = [times_ns[group[len(group) // 2]] for group in groups]
+    for at in times_ns.keys() - {at for group in groups for at in group}:
+        distances_ns = [abs(time_ns - times_ns[at]) for time_ns in usual_ns]
+        groups[distances_ns.index(min(distances_ns))].append(at)
+    return [[steps[at] for at in sorted(group)] for group in groups]
 
-    def _start_ns(self, found: Pass) -> int:
-        return self._passes[found][0].guide.start_ns
 
-    def coverage(self, pid: RowId) -> Coverage:
-        clock = self._clock
-        outside = self._by_name(compress(count(), map(not_, self._owners)))
-        busy_ns = sum(clock.own_ns)
-        guided_ns = busy_ns - sum(work.own_ns for work in outside)
-        return Coverage(pid, busy_ns + clock.idle_until_ns[-1], busy_ns, guided_ns, outside)
+def _middle(spans: Iterable[Span]) -> list[Span]:
+    ranked = sorted(spans, key=lambda span: span.length_ns)
+    return ranked[(len(ranked) - 1) // 2 : len(ranked) // 2 + 1]
 
-    def median_step(self, passes: list[Pass]) -> Step | None:
-        steps = [found for found in passes if found in self._ends_ns]
-        sound = [found for found in steps if not any(layer.doubt for layer in found.layers)]
-        totals_ns = {found: self._ends_ns[found] - self._start_ns(found) for found in sound or steps}
-        if not totals_ns:
-            return None
-        ranked = sorted(totals_ns, key=totals_ns.__getitem__)
-        middle = ranked[(len(ranked) - 1) // 2 : len(ranked) // 2 + 1]
-        total_ns, idle_ns, busy_ns, layers_idle_ns = (
-            sum(column) // len(middle) for column in zip(*map(self._sums_ns, middle), strict=True)
+
+def _mean_stages(ledger: Ledger, spans: list[Span]) -> list[Stage]:
+    own_ns, exposed_ns = Counter[str](), Counter[str]()
+    for stage in (stage for span in spans for stage in ledger.stages(span)):
+        own_ns[stage.name] += stage.own_ns
+        exposed_ns[stage.name] += stage.communication_ns
+    return [Stage(name, own_ns[name] // len(spans), exposed_ns[name] // len(spans)) for name in own_ns]
+
+
+def median_step(ledger: Ledger, alike: Sequence[Pass], row: Passes) -> Step | None:
+    """Of the steps that hold passes of `alike`. `row` is all the passes in their row of guides."""
+    held: defaultdict[Span, list[Pass]] = defaultdict(list)
+    for found in alike:
+        if (step := ledger.step_of_pass(found)) and step.end_ns is not None:
+            held[ledger.span_of(step)].append(found)
+    if not held:
+        return None
+    sound = [span for span, own in held.items() if not any(layer.doubt for found in own for layer in found.layers)]
+    spans = sound or list(held)
+    middle = _middle(spans)
+    entries = [entry for span in middle for entry in ledger.entries(span)]
+    is_inside = [bool(entry.guide and entry.guide.source in row) for entry in entries]
+    passes = {entry.guide.source for entry in compress(entries, is_inside) if entry.guide}
+    own_stages = Counter(entry.stage for entry in compress(entries, is_inside)).most_common(1)
+    clipped = (_overlap(one.guide, span) for found in passes for one in row[found] for span in middle)
+    total_ns, idle_ns, busy_ns, layers_idle_ns = (
+        sum(times_ns) // len(middle)
+        for times_ns in (
+            (span.length_ns for span in middle),
+            map(ledger.idle_in, middle),
+            (entry.own_ns for entry in compress(entries, is_inside)),
+            map(ledger.idle_in, clipped),
         )
-        busy_ns = min(busy_ns, total_ns - idle_ns)  # the last layer may run on into the next pass
-        places = (place for found in middle for place in self._outside(found))
-        outside = [
-            work._replace(own_ns=work.own_ns // len(middle), launches=-(-work.launches // len(middle)))
-            for work in self._by_name(places)
-        ]
-        return Step(
-            total_ns,
-            busy_ns + layers_idle_ns,
-            layers_idle_ns,
-            total_ns - idle_ns - busy_ns,
-            idle_ns - layers_idle_ns,
-            outside,
-            sorted(totals_ns.values()),
-            not sound,
-        )
-
-    def _sums_ns(self, found: Pass) -> tuple[int, int, int, int]:
-        start_ns, end_ns, guides = self._start_ns(found), self._ends_ns[found], self._passes[found]
-        idle_ns = self._clock.idle_between(start_ns, end_ns)
-        return end_ns - start_ns, idle_ns, sum(row.busy_ns for row in guides), sum(row.idle_ns for row in guides)
-
-    def _outside(self, found: Pass) -> list[int]:
-        starts_ns, own = self._clock.starts_ns, self._row_of[found]
-        places = range(bisect_left(starts_ns, self._start_ns(found)), bisect_left(starts_ns, self._ends_ns[found]))
-        return [place for place in places if self._owners[place] != own]
-
-    def _by_name(self, places: Iterable[int]) -> list[Work]:
-        times_ns, launches = Counter[tuple[str, str | None]](), Counter[tuple[str, str | None]]()
-        stacks = [(found.stack, found.direction) for found in self._firsts]
-        for place in places:
-            owner = self._owners[place]
-            key = stacks[owner - 1] if owner else (self._clock.work[place].name, None)
-            times_ns[key] += self._clock.own_ns[place]
-            launches[key] += 1
-        return [Work(*key, time_ns, launches[key]) for key, time_ns in times_ns.most_common()]
+    )
+    whole = set(_WHOLE_STAGES).difference(dict(own_stages))
+    return Step(
+        total_ns,
+        busy_ns + layers_idle_ns,
+        layers_idle_ns,
+        total_ns - idle_ns - busy_ns,
+        idle_ns - layers_idle_ns,
+        _ranked(compress(entries, map(not_, is_inside)), lambda entry: _name_of(entry, whole), per=len(middle)),
+        sorted(span.length_ns for span in spans),
+        not sound,
+    )
 
 
-def _may_be_of(entry: LeftOut, row: GuideRow, rows: Iterable[GuideRow]) -> bool:
-    """A pass that was left out may not know its stack's name."""
-    stacks = {other.passes[0].stack for other in rows}
-    return entry.pid == row.pid and (entry.stack == row.passes[0].stack or entry.stack not in stacks)
+def _overlap(first: Stretch, second: Span) -> Span:
+    start_ns = max(first.start_ns, second.start_ns)
+    return Span(start_ns, max(min(first.end_ns, second.end_ns), start_ns))
+
+
+def coverage_of(ledger: Ledger) -> Coverage:
+    unguided = compress(range(len(ledger.work)), map(not_, ledger.guide_of))
+    entries = (Entry(at, ledger.work[at], ledger.stage_at(at), None, ledger.own_ns[at]) for at in unguided)
+    outside = _ranked(entries, lambda entry: (entry.event.name, None, False))
+    busy_ns = sum(ledger.own_ns)
+    guided_ns = busy_ns - sum(work.own_ns for work in outside)
+    return Coverage(ledger.pid, ledger.whole().length_ns, busy_ns, guided_ns, outside)
+
+
+def _name_of(entry: Entry, whole_stages: set[str]) -> _Key:
+    if entry.stage in whole_stages:
+        return entry.stage, None, True
+    if entry.guide:
+        return entry.guide.source.stack, entry.guide.source.direction, False
+    return entry.event.name, None, False
+
+
+def _ranked(entries: Iterable[Entry], key_of: Callable[[Entry], _Key], per: int = 1) -> list[Work]:
+    times_ns, launches = Counter[_Key](), Counter[_Key]()
+    for entry in entries:
+        key = key_of(entry)
+        times_ns[key] += entry.own_ns
+        launches[key] += 1
+    return [Work(*key, time_ns // per, -(-launches[key] // per)) for key, time_ns in times_ns.most_common()]

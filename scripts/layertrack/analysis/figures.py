@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from statistics import median
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from layertrack.analysis.budget import Budget, Coverage, Step
+from layertrack.analysis.budget import Coverage, LikeSteps, Step, coverage_of, like_steps, median_step
 from layertrack.analysis.groups import Size, Sizes, like_passes
+from layertrack.analysis.idle import IdleCauses
 from layertrack.analysis.kinds import ByLayer, kinds_of
-from layertrack.analysis.measure import Measured, Passes, measure_row
-from layertrack.analysis.outliers import FEWEST_TO_COMPARE, Outlier, outliers_of, own_time_ns, widest_share
-from layertrack.analysis.own_time import Clock
+from layertrack.analysis.ledger import Ledger
+from layertrack.analysis.measure import Measured, Medians, Passes, measure_row, medians_of
+from layertrack.analysis.outliers import FEWEST_TO_COMPARE, Difference, Outlier, Peers, widest_share
 from layertrack.analysis.parts import Splitter
-from layertrack.analysis.stalls import Stall, stalls_of
+from layertrack.analysis.stalls import Recurring, Stall, stalls_of
 from layertrack.analysis.typical import Typical, typical_layer
 from layertrack.evidence.model import LeftOut, Pass
-from layertrack.trace.index import TraceIndex
+from layertrack.evidence.steps import timeline_of
+from layertrack.evidence.steps.timeline import Timeline
+from layertrack.trace.index import Gpu, RowId, TraceIndex
 from layertrack.view.guides import GuideRow
 
 # What stands in place of a kind's letter
 IN_DOUBT, PARTIAL, INTERVAL = "doubt", "partial", "interval"
+_MOST_INTERVAL_KINDS = 4
+_NO_STEPS = Timeline([], array("i"), b"", [])
 
 
 class Kind(NamedTuple):
@@ -29,6 +35,7 @@ class Kind(NamedTuple):
     name: str | None  # from the config
     layers: ByLayer
     typical: Typical
+    peers: Peers
 
     @property
     def is_comparable(self) -> bool:
@@ -36,7 +43,7 @@ class Kind(NamedTuple):
 
     @property
     def median_wall_ns(self) -> float:
-        return median(median(row.wall_ns for row in rows) for rows in self.layers.values())
+        return self.peers.usual.wall_ns
 
 
 class Group(NamedTuple):
@@ -45,13 +52,17 @@ class Group(NamedTuple):
     passes: list[Pass]
     size: Size
     layers: ByLayer  # in order of number
+    medians: dict[int, Medians]  # by layer
     kinds: list[Kind]
     kind_of: dict[int, Kind]
+    kinds_using: Counter[str]  # how many kinds run each kernel
     doubts: int
     total_ns: int  # of all its guides
     step: Step | None
+    steps: LikeSteps | None  # those that hold most of its passes
     outliers: list[Outlier]  # the worst first
     stalls: list[Stall]
+    recurring: list[Recurring]  # the largest first
     widest_share: float | None  # of a layer's own time from its kind's; None if no layers could be compared
 
     @property
@@ -61,22 +72,26 @@ class Group(NamedTuple):
     @property
     def layers_ns(self) -> int:
         """The layers of one pass, each at its median."""
-        return round(sum(median(row.time_ns for row in rows) for rows in self.layers.values()))
+        return round(sum(layer.time_ns for layer in self.medians.values()))
 
     @property
     def layers_idle_ns(self) -> int:
-        return round(sum(median(row.idle_ns for row in rows) for rows in self.layers.values()))
+        return round(sum(layer.idle_ns for layer in self.medians.values()))
 
     def kinds_by_time(self) -> list[Kind]:
         return sorted(self.kinds, key=lambda kind: -len(kind.layers) * kind.typical.wall_ns)
 
     def telling_kernels(self, kind: Kind) -> list[str]:
         """Those that other kinds lack, the rarest and longest first."""
-        others = [other.typical.make_up.kernel_counts for other in self.kinds if other is not kind]
         longest = sorted(kind.typical.positions, key=lambda position: -position.own_ns)
         kernels = [position.name for position in longest if position.name in kind.typical.make_up.kernel_counts]
-        users = {name: sum(name in other for other in others) for name in kernels}
-        return sorted((name for name in users if users[name] < len(others)), key=users.__getitem__)
+        telling = (name for name in dict.fromkeys(kernels) if self.kinds_using[name] < len(self.kinds))
+        return sorted(telling, key=self.kinds_using.__getitem__)
+
+    def difference(self, layer_id: int) -> Difference | None:
+        """None where its kind is too small to compare with."""
+        kind = self.kind_of.get(layer_id)
+        return kind.peers.difference(layer_id) if kind and kind.is_comparable else None
 
     def letter_of(self, layer_id: int) -> str:
         if kind := self.kind_of.get(layer_id):
@@ -89,6 +104,9 @@ class Figures(NamedTuple):
     groups: list[Group]  # forward before backward, and then the longest first
     coverage: list[Coverage]
     splitter: Splitter
+    ledgers: dict[RowId, Ledger]  # by GPU
+    steps: list[LikeSteps]  # those with the most time first
+    idle_causes: IdleCauses
 
     def guides(self) -> list[Measured]:
         return [row for passes in self.rows.values() for guides in passes.values() for row in guides]
@@ -100,63 +118,87 @@ def analyse(
     left_out: list[LeftOut],
     reference: TraceIndex | None = None,
     also_communication: re.Pattern[str] | None = None,
+    *,
+    gpus: Iterable[Gpu] = (),
+    kept: Container[int] | None = None,
+    reads_frames: bool = False,
 ) -> Figures:
-    on_gpus = {row.pid for row in rows if not row.host_thread}
-    clocks = {gpu.pid: Clock(gpu.work, also_communication) for gpu in index.gpus if gpu.pid in on_gpus}
-    measured = {row: measure_row(row, Clock([]) if row.host_thread else clocks[row.pid]) for row in rows}
-    budgets = {
-        pid: Budget(clock, {row: measured[row] for row in rows if row.pid == pid and not row.host_thread}, left_out)
-        for pid, clock in clocks.items()
-    }
-    splitter, sizes, groups = Splitter(index, reference), Sizes(index), []
-    for row, passes in measured.items():
-        for size, alike in like_passes(passes, sizes):
-            step = None if row.host_thread else budgets[row.pid].median_step(alike)
-            groups.append(_group({found: passes[found] for found in alike}, size, step, index, splitter))
+    """`gpus` get a ledger even without guides. Only the `kept` passes are listed, but steps and shares take all."""
+    ledgers, wanted = {}, set(gpus)
+    for gpu in index.gpus:
+        own = [row for row in rows if row.pid == gpu.pid and not row.host_thread]
+        if gpu.work and (own or gpu in wanted):
+            passes = sorted((found for row in own for found in row.passes), key=lambda found: found.start_ns)
+            timeline = timeline_of(index, gpu, passes, [entry for entry in left_out if entry.pid == gpu.pid])
+            ledgers[gpu.pid] = Ledger(gpu, own, timeline, also_communication)
+    causes = IdleCauses(index, ledgers.values(), reads_frames=reads_frames)
+    steps = [like for ledger in ledgers.values() for like in like_steps(ledger, causes)]
+    steps.sort(key=lambda like: -len(like.steps) * like.total_ns)
+    number_of = {(like.ledger, step.start_ns): at for at, like in enumerate(steps) for step in like.steps}
+    splitter, sizes, groups, listed = Splitter(index, reference), Sizes(index), [], {}
+    for row in rows:
+        ledger = Ledger(Gpu(row.pid, row.pid), [], _NO_STEPS) if row.host_thread else ledgers[row.pid]
+        measured = measure_row(row, ledger)
+        shown = measured if kept is None else {found: own for found, own in measured.items() if found.index in kept}
+        if shown:
+            listed[row if kept is None else row.with_only(shown)] = shown
+        for size, alike in like_passes(measured, sizes):
+            if own_shown := {found: shown[found] for found in alike if found in shown}:
+                held = Counter(number_of.get((ledger, s.start_ns)) for s in map(ledger.step_of_pass, alike) if s)
+                like = next((steps[at] for at, _ in held.most_common() if at is not None), None)
+                groups.append(_group(own_shown, size, median_step(ledger, alike, measured), like, causes, splitter))
     groups.sort(key=lambda group: (group.first.direction != "forward", -group.total_ns))
-    return Figures(measured, groups, [budget.coverage(pid) for pid, budget in budgets.items()], splitter)
+    coverage = [coverage_of(ledger) for ledger in ledgers.values() if ledger.rows]
+    return Figures(listed, groups, coverage, splitter, ledgers, steps, causes)
 
 
-def _group(passes: Passes, size: Size, step: Step | None, index: TraceIndex, splitter: Splitter) -> Group:
+def _group(
+    passes: Passes, size: Size, step: Step | None, steps: LikeSteps | None, causes: IdleCauses, splitter: Splitter
+) -> Group:
     guides = [row for own in passes.values() for row in own]
     sound: defaultdict[int, list[Measured]] = defaultdict(list)
     for row in guides:
         if not row.guide.layer.doubt:
             sound[row.layer_id].append(row)
     layers = dict(sorted(sound.items()))
+    medians = {layer_id: medians_of(rows) for layer_id, rows in layers.items()}
     kinds = [
-        _kind(letter, {layer_id: layers[layer_id] for layer_id in layer_ids}, splitter)
+        _kind(letter, {layer_id: layers[layer_id] for layer_id in layer_ids}, medians, splitter)
         for letter, layer_ids in _letters(layers, next(iter(passes))).items()
     ]
-    outliers = [outlier for kind in kinds for outlier in outliers_of(kind.letter, kind.layers)]
-    comparable = [kind.layers.values() for kind in kinds if kind.is_comparable]
+    outliers = [outlier for kind in kinds for outlier in kind.peers.outliers()]
+    comparable = [[medians[layer_id].busy_ns for layer_id in kind.layers] for kind in kinds if kind.is_comparable]
     return Group(
         list(passes),
         size,
         layers,
+        medians,
         kinds,
         {layer_id: kind for kind in kinds for layer_id in kind.layers},
+        Counter(name for kind in kinds for name in kind.typical.make_up.kernel_counts),
         len(guides) - sum(map(len, layers.values())),
         sum(row.time_ns for row in guides),
         step,
+        steps,
         sorted(outliers, key=lambda outlier: -outlier.excess_ns),
-        [stall for kind in kinds for stall in stalls_of(all_guides(kind.layers), index)],
-        max((widest_share(list(map(own_time_ns, own))) for own in comparable), default=None),
+        *stalls_of([kind.layers for kind in kinds], causes),
+        max(map(widest_share, comparable), default=None),
     )
 
 
 def _letters(layers: ByLayer, first: Pass) -> dict[str, list[int]]:
     if first.method != "anchor":
         return kinds_of(layers)
-    # An anchor's last guide is partial, and the others hold pieces of two layers: a difference could be either's.
+    # An anchor's last guide is partial. The others hold pieces of two layers, so many kinds would be pairs of kinds.
     last = first.layers[-1].layer_id if len(first.layers) > 1 else None
     letters = kinds_of({layer_id: rows for layer_id, rows in layers.items() if layer_id != last})
-    return letters if len(letters) == 1 else {}
+    return letters if len(letters) <= min(_MOST_INTERVAL_KINDS, max(len(layers) // 2, 1)) else {}
 
 
-def _kind(letter: str, layers: ByLayer, splitter: Splitter) -> Kind:
+def _kind(letter: str, layers: ByLayer, medians: dict[int, Medians], splitter: Splitter) -> Kind:
     guides = all_guides(layers)
-    return Kind(letter, guides[0].guide.layer.kind_name, layers, typical_layer(guides, splitter))
+    name = guides[0].guide.layer.kind_name
+    return Kind(letter, name, layers, typical_layer(guides, splitter), Peers(letter, layers, medians))
 
 
 def all_guides(layers: ByLayer) -> list[Measured]:

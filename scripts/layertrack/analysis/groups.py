@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Mapping
 from statistics import median
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from layertrack.analysis.measure import Passes
 from layertrack.evidence.host import Spans
 from layertrack.evidence.model import Pass
+from layertrack.evidence.step_names import StepName, read_step_name
 from layertrack.trace.index import Row, RowId, TraceIndex
 
-# step[EXTEND bs=15 toks=15360]
-_SGLANG_SIZE = re.compile(r"(?i)step\[.*?\bbs=(\d{1,12})(?:.*?\btok(?:en)?s=(\d{1,12}))?")
-# execute_context_2(6144)_generation_3(3), execute_32_context_0(sq0sk0)_generation_32(sq32sk32785),
-# execute_new_1_cached_3
-_COUNTS = r"_(\d{1,12})(?:\((?:sq)?(\d{1,12}))?"
-_VLLM_SIZE = re.compile(rf"execute_(?:\d+_)?(?:context|new){_COUNTS}.*?(?:generation|cached){_COUNTS}")
+Item = TypeVar("Item")
 _UNLIKE_KERNELS_SHARE = 0.1  # of a pass's time, in kernels that the other pass lacks
 _UNLIKE_NEIGHBOUR = 1.2  # passes of one size differ by a few percent; the next size up differs by more
 _UNLIKE_ENDS = 1.5  # where sizes creep up, a group still spans no more than this
@@ -30,17 +24,25 @@ class Size(NamedTuple):
     batch: int | None = None
     tokens: int | None = None
 
+    @classmethod
+    def of(cls, name: StepName | None) -> Size:
+        return cls(name.batch, name.tokens) if name else cls()
+
+    def settles(self, phase: str) -> bool:
+        """Whether work of this size and phase is alike. A prefill's batch says nothing of its tokens."""
+        return bool(self.tokens or (self.batch and phase == "decode"))
+
 
 class Sizes:
     """The size of the step in which a pass was launched."""
 
     def __init__(self, index: TraceIndex) -> None:
         self._on_host: dict[Row, Spans[Size]] = {
-            row: Spans((s.start_ns, s.end_ns, size) for s in thread.scopes if (size := size_in(s.name)))
+            row: Spans((s.start_ns, s.end_ns, size) for s in thread.scopes if (size := _size_in(s.name)))
             for row, thread in index.threads.items()
         }
         self._on_gpu: dict[RowId, Spans[Size]] = {
-            gpu.pid: Spans((e.start_ns, e.end_ns, size) for e in gpu.others if (size := size_in(e.name)))
+            gpu.pid: Spans((e.start_ns, e.end_ns, size) for e in gpu.others if (size := _size_in(e.name)))
             for gpu in index.gpus
         }
 
@@ -54,14 +56,9 @@ class Sizes:
         return on_host or self._on_gpu[found.pid].at(layer.start_ns) or Size()
 
 
-@cache
-def size_in(annotation: str) -> Size | None:
-    if match := _SGLANG_SIZE.match(annotation):
-        return Size(int(match[1]), int(match[2]) if match[2] else None)
-    if match := _VLLM_SIZE.match(annotation):
-        tokens = int(match[2]) + int(match[4]) if match[2] and match[4] else None
-        return Size(int(match[1]) + int(match[3]), tokens)
-    return None
+def _size_in(annotation: str) -> Size | None:
+    name = read_step_name(annotation)
+    return Size.of(name) if name and name.batch is not None else None
 
 
 def like_passes(passes: Passes, sizes: Sizes) -> Iterator[tuple[Size, list[Pass]]]:
@@ -70,7 +67,7 @@ def like_passes(passes: Passes, sizes: Sizes) -> Iterator[tuple[Size, list[Pass]
     for found in passes:
         stated[found.phase, found.method, sizes.of(found)].append(found)
     for (phase, _, size), alike in stated.items():
-        if len(alike) == 1 or size.tokens or (size.batch and phase == "decode"):
+        if len(alike) == 1 or size.settles(phase):
             yield size, alike
         else:
             yield from ((size, group) for same in _by_kernels(alike, passes) for group in _by_time(same, passes))
@@ -105,12 +102,17 @@ def _have_like_kernels(first_ns: Counter[str], second_ns: Counter[str]) -> bool:
 
 def _by_time(alike: list[Pass], passes: Passes) -> list[list[Pass]]:
     """By the middle layer's compute time, which neither a stall nor one slow layer moves."""
-    times_ns = {found: median(row.compute_ns() for row in passes[found]) for found in alike}
-    groups: list[list[Pass]] = []
-    for found in sorted(alike, key=times_ns.__getitem__):
-        last = groups[-1] if groups else []
-        if last and times_ns[found] <= min(_UNLIKE_NEIGHBOUR * times_ns[last[-1]], _UNLIKE_ENDS * times_ns[last[0]]):
-            last.append(found)
-        else:
-            groups.append([found])
+    groups = by_time({found: median(row.compute_ns() for row in passes[found]) for found in alike})
     return [sorted(group, key=lambda found: found.index) for group in groups]
+
+
+def by_time(times_ns: Mapping[Item, float]) -> list[list[Item]]:
+    """The groups, and the items of each, from the shortest to the longest."""
+    groups: list[list[Item]] = []
+    for item in sorted(times_ns, key=times_ns.__getitem__):
+        last = groups[-1] if groups else []
+        if last and times_ns[item] <= min(_UNLIKE_NEIGHBOUR * times_ns[last[-1]], _UNLIKE_ENDS * times_ns[last[0]]):
+            last.append(item)
+        else:
+            groups.append([item])
+    return groups

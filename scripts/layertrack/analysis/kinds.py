@@ -10,6 +10,7 @@ from layertrack.analysis.measure import Measured
 ByLayer = dict[int, list[Measured]]  # each layer in each pass, without the guides in doubt
 _LIGHT_SHARE = 0.025  # of a layer's time: kernels this light do not make a kind
 _PART_SHARE = 0.1  # of a layer's time: kernels this heavy may be a whole part
+_MOST_TRIED = 32  # the commonest kinds; keeps the search linear where every layer has kernels of its own
 _JOINS_SEVERAL, _JOINS_ONE, _RENAMED = 0.7, 0.85, 0.75  # shares of kernels that two layers have in common
 
 
@@ -40,7 +41,7 @@ def _by_kernels(layers: list[Measured]) -> list[list[Measured]]:
         same[frozenset(row.make_up.kernel_counts)].append(row)
     kinds: list[list[Measured]] = []
     for rows in sorted(same.values(), key=len, reverse=True):
-        nearest = max(kinds, key=lambda kind: _shared(rows[0], kind[0]), default=None)
+        nearest = max(kinds[:_MOST_TRIED], key=lambda kind: _shared(rows[0], kind[0]), default=None)
         if nearest and _joins(rows, nearest):
             nearest += rows
         else:
@@ -62,7 +63,7 @@ def _lacked(row: Measured, other: Measured) -> tuple[int, float]:
     """How many of a layer's kernels the other lacks, and their share of its compute time."""
     times_ns = row.durations_by_name_ns()
     names = times_ns.keys() - other.make_up.kernel_counts.keys()
-    lacked_ns = sum(times_ns[name] for name in names - row.clock.communication)
+    lacked_ns = sum(times_ns[name] for name in names - row.ledger.communication)
     return len(names), lacked_ns / (row.kernel_ns - row.communication_ns or 1)
 
 

@@ -1,4 +1,4 @@
-"""The figures of one guide."""
+"""The figures of one guide, and their medians over like passes."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
 from operator import sub
+from statistics import median, median_low
 from typing import NamedTuple
 
-from layertrack.analysis.own_time import Clock, end_of, name_of, start_of
+from layertrack.analysis.ledger import Ledger
+from layertrack.analysis.own_time import end_of, name_of, start_of
 from layertrack.evidence.model import Pass
 from layertrack.trace.index import GpuEvent
 from layertrack.view.guides import Guide, GuideRow
@@ -30,11 +32,12 @@ class MakeUp:
 class Measured(NamedTuple):
     guide: Guide
     make_up: MakeUp
-    clock: Clock
+    ledger: Ledger
     places: Sequence[int]
     busy_ns: int  # the own time of its kernels and copies; for a guide in host time, its length
     idle_ns: int  # the GPU's idle time inside the guide
-    gap_ns: int  # the GPU's idle time since the pass's last guide; none after one in doubt, whose end may be lost
+    since_ns: int  # the end of the pass's last guide; its own start after one in doubt, whose end may be lost
+    gap_ns: int  # the GPU's idle time between that and its start
     kernel_ns: int  # summed durations
     communication_ns: int
     uncovered_ns: int  # the part of the guide in which none of this layer's work runs
@@ -52,11 +55,21 @@ class Measured(NamedTuple):
         """Unlike the guide's length, this counts a kernel that overlaps the next layer, and no foreign work."""
         return self.busy_ns + self.idle_ns
 
+    @property
+    def other_work_ns(self) -> int:
+        """GPU time that went to other work while the layer ran."""
+        lost_ns = self.wall_ns - self.busy_ns if self.guide.source in self.ledger.crowded else 0
+        return max(max(self.uncovered_ns, lost_ns) - self.idle_ns, 0)
+
+    @property
+    def clock(self) -> Ledger:
+        return self.ledger
+
     def events(self) -> list[GpuEvent]:
-        return self.clock.events_at(self.places)
+        return self.ledger.events_at(self.places)
 
     def own_ns(self) -> Sequence[int]:
-        return self.clock.own_at(self.places)
+        return self.ledger.own_at(self.places)
 
     def durations_by_name_ns(self) -> dict[str, int]:
         """Of kernels only."""
@@ -81,28 +94,64 @@ class Measured(NamedTuple):
 Passes = dict[Pass, list[Measured]]
 
 
-def measure_row(row: GuideRow, clock: Clock) -> Passes:
+class Medians(NamedTuple):
+    """Of one layer over like passes. The names are those of `Measured`."""
+
+    wall_ns: float
+    shortest_wall_ns: int
+    longest_wall_ns: int
+    time_ns: float
+    busy_ns: int  # the lower median, so that one slow pass of two is not taken for the rule
+    idle_ns: float
+    other_work_ns: float
+    uncovered_ns: float
+    kernel_ns: float
+    communication_ns: float
+    local_kernel_ns: float  # kernel_ns without communication_ns
+
+
+def medians_of(rows: list[Measured]) -> Medians:
+    walls_ns = [row.wall_ns for row in rows]
+    return Medians(
+        median(walls_ns),
+        min(walls_ns),
+        max(walls_ns),
+        median([row.busy_ns + row.idle_ns for row in rows]),
+        median_low([row.busy_ns for row in rows]),
+        median([row.idle_ns for row in rows]),
+        median([row.other_work_ns for row in rows]),
+        median([row.uncovered_ns for row in rows]),
+        median([row.kernel_ns for row in rows]),
+        median([row.communication_ns for row in rows]),
+        median([row.kernel_ns - row.communication_ns for row in rows]),
+    )
+
+
+def measure_row(row: GuideRow, ledger: Ledger) -> Passes:
+    """A row in host time takes an empty ledger."""
     make_ups: dict[tuple[str, ...], MakeUp] = {}
     passes: Passes = {found: [] for found in row.passes}
     for guide in row.guides:
-        places = clock.places_of(guide.layer.work) if guide.layer.work and clock.work else range(0)
-        events = clock.events_at(places)
+        places = ledger.places_of.get(guide, range(0))
+        events = ledger.events_at(places)
         make_up = make_ups.get(tuple(map(name_of, events)))
         if make_up is None:
-            make_up = MakeUp(events, clock.communication)
+            make_up = MakeUp(events, ledger.communication)
             make_ups[make_up.names] = make_up
         earlier = passes[guide.source]
-        is_after_sound = earlier and not earlier[-1].guide.layer.doubt
+        since_ns = earlier[-1].guide.end_ns if earlier and not earlier[-1].guide.layer.doubt else guide.start_ns
+        idle_until_ns = ledger.idle_until(guide.start_ns)
         durations_ns = list(map(sub, map(end_of, events), map(start_of, events)))
         earlier.append(
             Measured(
                 guide,
                 make_up,
-                clock,
+                ledger,
                 places,
-                guide.end_ns - guide.start_ns if row.host_thread else sum(clock.own_at(places)),
-                clock.idle_between(guide.start_ns, guide.end_ns),
-                clock.idle_between(earlier[-1].guide.end_ns, guide.start_ns) if is_after_sound else 0,
+                guide.end_ns - guide.start_ns if row.host_thread else sum(ledger.own_at(places)),
+                ledger.idle_until(guide.end_ns) - idle_until_ns,
+                since_ns,
+                idle_until_ns - ledger.idle_until(since_ns),
                 sum(compress(durations_ns, make_up.is_kernel)),
                 sum(compress(durations_ns, make_up.is_communication)) if make_up.communicates else 0,
                 _uncovered_ns(guide, events),

@@ -1,114 +1,116 @@
-"""Charge every instant of a GPU once: to the running kernel or copy that started first, or to idle.
+"""Charge every instant of a GPU once: to one running kernel or copy, or to idle.
 
     GEMM   |==========|          own time 10
     norm        |-----===|       own time 3: it was launched early, and waited for the GEMM
+    copy  |=-------------==|     own time 3: on another stream, it only runs beside them
 
-Communication on another stream is the exception. It is charged only where nothing else runs.
+On each stream only the oldest running event counts, since those behind it wait. Between streams the lowest rank
+has the instant, and among equals the one that started first. The ledger gives the ranks.
 """
 
 from __future__ import annotations
 
-import re
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import defaultdict, deque
-from collections.abc import Sequence
-from itertools import compress, count, pairwise
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from heapq import heappop, heappush
 from operator import attrgetter
+from typing import Any, TypeVar
 
-from layertrack.evidence.model import is_communication
 from layertrack.trace.index import GpuEvent, RowId
 
 start_of, end_of, name_of = attrgetter("start_ns"), attrgetter("end_ns"), attrgetter("name")
+Claim = TypeVar("Claim", bound=tuple[Any, ...])
+Ranks = Callable[[range], Sequence[int]]
 
 
-class Clock:
-    """One GPU's time. A place is an index into its work, which is in order of start."""
+def first_claims(spans: Iterable[tuple[int, int, Claim]]) -> Iterator[tuple[int, int, Claim]]:
+    """Overlapping spans as pieces in time order, each with the lowest claim that covers it."""
+    coming = sorted(spans, reverse=True)
+    running: list[tuple[Claim, int]] = []
+    now_ns = 0
+    while coming or running:
+        if not running:
+            now_ns = coming[-1][0]
+        while coming and coming[-1][0] <= now_ns:
+            _, end_ns, claim = coming.pop()
+            heappush(running, (claim, end_ns))
+        while running and running[0][1] <= now_ns:
+            heappop(running)
+        if running:
+            claim, end_ns = running[0]
+            until_ns = min(end_ns, coming[-1][0]) if coming else end_ns
+            yield now_ns, until_ns, claim
+            now_ns = until_ns
 
-    def __init__(self, work: list[GpuEvent], also_communication: re.Pattern[str] | None = None) -> None:
-        self.work = work
-        self.starts_ns: list[int] = list(map(start_of, work))
+
+class OwnTime:
+    """Of one GPU's work, which is in order of start. A place is an index into that."""
+
+    def __init__(self, work: list[GpuEvent], starts_ns: list[int], ranks_of: Ranks, cuts_ns: list[int]) -> None:
+        """Sums will be asked for between `cuts_ns`, so what an event is charged beyond one is noted."""
+        self._work, self._cuts_ns = work, cuts_ns
         self.own_ns = array("q")
         self.idle_until_ns = array("q")  # all the idle time before each event
-        self.communication = {name for name in set(map(name_of, work)) if is_communication(name, also_communication)}
-        self._charge_first_started()
-        if self.communication:
-            self._let_communication_yield()
+        self.carried_ns: defaultdict[int, dict[int, int]] = defaultdict(dict)  # by cut, then place
+        self._joined = bytearray(len(work))  # the event starts while another runs
+        crossings = self._charge_first_started(starts_ns)
+        at_cuts = self._chains(bisect_left(starts_ns, cut_ns) - 1 for cut_ns in cuts_ns if cut_ns > starts_ns[0])
+        cut = {chain for chain in at_cuts if self._is_cut(chain)}
+        for chain in cut.union(self._chains(crossings)):
+            ranks = ranks_of(chain)
+            if chain in cut or min(ranks) != max(ranks):
+                self._charge_by_rank(chain, ranks)
 
-    def places_of(self, events: list[GpuEvent]) -> Sequence[int]:
-        first = bisect_left(self.starts_ns, events[0].start_ns)
-        if self.work[first : first + len(events)] == events:
-            return range(first, first + len(events))
-        return array("q", sorted(self.work.index(e, bisect_left(self.starts_ns, e.start_ns)) for e in events))
-
-    def events_at(self, places: Sequence[int]) -> list[GpuEvent]:
-        if isinstance(places, range):
-            return self.work[places.start : places.stop]
-        return [self.work[place] for place in places]
-
-    def own_at(self, places: Sequence[int]) -> Sequence[int]:
-        if isinstance(places, range):
-            return self.own_ns[places.start : places.stop]
-        return [self.own_ns[place] for place in places]
-
-    def idle_between(self, start_ns: int, end_ns: int) -> int:
-        """Something must run, start or end at each of the two times."""
-        first, last = bisect_right(self.starts_ns, start_ns), bisect_right(self.starts_ns, end_ns)
-        return self.idle_until_ns[last - 1] - self.idle_until_ns[first - 1] if last > first > 0 else 0
-
-    def idle_before(self, place: int) -> int:
-        return self.idle_until_ns[place] - self.idle_until_ns[place - 1] if place else 0
-
-    def _charge_first_started(self) -> None:
-        charge, note_idle = self.own_ns.append, self.idle_until_ns.append
-        idle_ns, busy_until_ns = 0, self.starts_ns[0] if self.work else 0
-        for start_ns, end_ns in zip(self.starts_ns, map(end_of, self.work), strict=True):
+    def _charge_first_started(self, starts_ns: list[int]) -> Sequence[int]:
+        """Returns the places at which an overlap goes from one stream to another."""
+        work, own_ns, joined, crossings = self._work, self.own_ns, self._joined, array("q")
+        charge, note_idle = own_ns.append, self.idle_until_ns.append
+        idle_ns, busy_until_ns = 0, starts_ns[0] if work else 0
+        for start_ns, end_ns in zip(starts_ns, map(end_of, work), strict=True):
             if start_ns >= busy_until_ns:
                 idle_ns += start_ns - busy_until_ns
                 charge(end_ns - start_ns)
                 busy_until_ns = end_ns
-            elif end_ns > busy_until_ns:
-                charge(end_ns - busy_until_ns)
-                busy_until_ns = end_ns
             else:
-                charge(0)
+                place = len(own_ns)
+                joined[place] = 1
+                if work[place].stream != work[place - 1].stream:
+                    crossings.append(place)
+                if end_ns > busy_until_ns:
+                    charge(end_ns - busy_until_ns)
+                    busy_until_ns = end_ns
+                else:
+                    charge(0)
             note_idle(idle_ns)
+        return crossings
 
-    def _let_communication_yield(self) -> None:
-        done = 0
-        for place in compress(count(), map(self.communication.__contains__, map(name_of, self.work))):
-            if place >= done:
-                overlapping = self._overlapping(place, done)
-                done = overlapping.stop
-                if len(overlapping) > 1 and len({event.stream for event in self.events_at(overlapping)}) > 1:
-                    self._charge_again(overlapping)
+    def _chains(self, places: Iterable[int]) -> Iterator[range]:
+        """The runs of events that overlaps join to these, which are in order."""
+        end = 0
+        for place in places:
+            if place >= end:
+                end = self._joined.find(0, place + 1)
+                end = len(self._joined) if end < 0 else end
+                yield range(self._joined.rfind(0, 0, place + 1), end)
 
-    def _overlapping(self, place: int, lowest: int) -> range:
-        """The events that are joined to this one by a chain of overlaps."""
-        work, first = self.work, place
-        while first > lowest and not 0 < self.own_ns[first] == work[first].end_ns - work[first].start_ns:
-            first -= 1
-        end, until_ns = first + 1, work[first].end_ns
-        while end < len(work) and (end <= place or work[end].start_ns < until_ns):
-            until_ns = max(until_ns, work[end].end_ns)
-            end += 1
-        return range(first, end)
+    def _is_cut(self, chain: range) -> bool:
+        events = self._work[chain.start : chain.stop]
+        return bisect_right(self._cuts_ns, events[0].start_ns) < bisect_left(self._cuts_ns, max(map(end_of, events)))
 
-    def _charge_again(self, places: range) -> None:
-        """On each stream only the oldest running event counts: those behind it wait."""
-        work, events = self.work, self.events_at(places)
-        self.own_ns[places.start : places.stop] = array("q", bytes(8 * len(places)))
-        running: defaultdict[RowId, deque[int]] = defaultdict(deque)
-        coming = places.start
-        for from_ns, to_ns in pairwise(sorted({*map(start_of, events), *map(end_of, events)})):
-            while coming < places.stop and work[coming].start_ns <= from_ns:
-                running[work[coming].stream].append(coming)
-                coming += 1
-            for stream, queue in list(running.items()):
-                while queue and work[queue[0]].end_ns <= from_ns:
-                    queue.popleft()
-                if not queue:
-                    del running[stream]
-            if running:
-                _, place = min((work[queue[0]].name in self.communication, queue[0]) for queue in running.values())
-                self.own_ns[place] += to_ns - from_ns
+    def _charge_by_rank(self, chain: range, ranks: Sequence[int]) -> None:
+        work, own_ns, cuts_ns = self._work, self.own_ns, self._cuts_ns
+        spans = []
+        taken_until_ns: dict[RowId, int] = {}
+        for place, rank in zip(chain, ranks, strict=True):
+            event, own_ns[place] = work[place], 0
+            start_ns = max(event.start_ns, taken_until_ns.get(event.stream, event.start_ns))
+            if event.end_ns > start_ns:
+                taken_until_ns[event.stream] = event.end_ns
+                spans.append((start_ns, event.end_ns, (rank, place)))
+        for from_ns, to_ns, (_, place) in first_claims(spans):
+            own_ns[place] += to_ns - from_ns
+            for cut_ns in cuts_ns[bisect_right(cuts_ns, work[place].start_ns) : bisect_left(cuts_ns, to_ns)]:
+                carried_ns = self.carried_ns[cut_ns]
+                carried_ns[place] = carried_ns.get(place, 0) + to_ns - max(from_ns, cut_ns)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
@@ -32,6 +32,10 @@ class GuideRow:
     passes: list[Pass]
     guides: list[Guide]
 
+    def with_only(self, kept: Container[Pass]) -> GuideRow:
+        passes = [found for found in self.passes if found in kept]
+        return replace(self, passes=passes, guides=[guide for guide in self.guides if guide.source in kept])
+
 
 @dataclass(slots=True, eq=False)
 class PartSlice:
@@ -42,7 +46,14 @@ class PartSlice:
     end_ns: int
 
 
-Slice = TypeVar("Slice", Guide, PartSlice)
+@dataclass(slots=True, eq=False)
+class StageSlice:
+    stage: str
+    start_ns: int
+    end_ns: int
+
+
+Slice = TypeVar("Slice", Guide, PartSlice, StageSlice)
 
 
 class PartRow(NamedTuple):
@@ -51,6 +62,18 @@ class PartRow(NamedTuple):
     pid: RowId
     name: str
     slices: list[PartSlice]
+
+
+class StageRow(NamedTuple):
+    """Goes above a GPU's guides."""
+
+    pid: RowId
+    name: str
+    slices: list[StageSlice]
+
+
+def stage_row(pid: RowId, slices: Iterable[StageSlice]) -> StageRow:
+    return StageRow(pid, "Step stages", _flat(list(slices)))
 
 
 def part_row(above: GuideRow, slices: Iterable[PartSlice]) -> PartRow:

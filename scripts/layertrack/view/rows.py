@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import islice
 from typing import NamedTuple
@@ -11,13 +11,13 @@ from typing import NamedTuple
 from layertrack.evidence.model import EXACT_METHODS, Pass
 from layertrack.trace.edits import Edits, members_of
 from layertrack.trace.index import Gpu, GpuEvent, Row, RowId, TraceIndex
-from layertrack.trace.indexer import GUIDE_CATEGORY, PART_CATEGORY
-from layertrack.view.guides import ROW_PREFIX, GuideRow, PartRow
+from layertrack.trace.indexer import GUIDE_CATEGORY, PART_CATEGORY, STAGE_CATEGORY
+from layertrack.view.guides import ROW_PREFIX, GuideRow, PartRow, StageRow
 from layertrack.view.lanes import nesting_rows
 
 Lanes = Mapping[RowId, list[list[GpuEvent]]]
 NamedRow = tuple[str, list[GpuEvent]]
-AddedRow = GuideRow | PartRow
+AddedRow = GuideRow | PartRow | StageRow
 _LARGEST_TID = 2**31 - 1
 
 
@@ -36,6 +36,7 @@ def view_of(
     lanes: Lanes,
     parts: Mapping[GuideRow, PartRow] | None = None,
     *,
+    stages: Sequence[StageRow] = (),
     stripe: bool = False,
 ) -> View:
     view = View(Edits(), {})
@@ -44,7 +45,8 @@ def view_of(
         if isinstance(tid, int) or (isinstance(tid, str) and tid.isdecimal() and len(tid) < 12):
             taken[pid].add(int(tid))
     for gpu in index.gpus:
-        own = [one for row in rows if row.pid == gpu.pid for one in (row, (parts or {}).get(row)) if one]
+        own: list[AddedRow] = [row for row in stages if row.pid == gpu.pid and row.slices]
+        own += [one for row in rows if row.pid == gpu.pid for one in (row, (parts or {}).get(row)) if one]
         if (own or gpu.pid in lanes) and gpu.pid not in index.process_names and isinstance(gpu.pid, int):
             view.edits.name_process(gpu.pid, "GPU")  # Perfetto adds the pid
         if gpu.pid in lanes:
@@ -131,6 +133,11 @@ def _add_row(view: View, row: AddedRow, tid: int, sort_index: int, stripe: bool)
     if isinstance(row, GuideRow):
         view.guide_tids[row] = tid
         _add_guides(view.edits, row, tid, stripe)
+        return
+    if isinstance(row, StageRow):
+        for run in row.slices:
+            members = members_of(cat=STAGE_CATEGORY, name=run.stage, pid=row.pid, tid=tid, args={})
+            view.edits.add_slice(run.start_ns, run.end_ns, members)
         return
     for one in row.slices:
         args = {"layer_id": one.guide.layer.layer_id, "pass_index": one.guide.source.index, "source": one.source}

@@ -1,0 +1,45 @@
+"""From the labels to the figures, and to what is said of the steps."""
+
+from __future__ import annotations
+
+import argparse
+
+from layertrack.analysis.figures import Figures, analyse
+from layertrack.errors import LayerTrackError
+from layertrack.evidence.request import Decision, Request
+from layertrack.report.blocks import Topic
+from layertrack.report.result import Result
+from layertrack.report.steps import steps_topic
+from layertrack.trace.index import TraceIndex
+from layertrack.trace.indexer import PYTHON_FRAME
+from layertrack.view.guides import guide_rows
+
+
+def measure(
+    index: TraceIndex, request: Request, decision: Decision, options: argparse.Namespace, *, is_base: bool = False
+) -> Figures:
+    """A refusal still has steps. --keep-passes is not about the base of a comparison."""
+    passes = [] if decision.refusal else decision.passes
+    kept = options.keep_passes if passes and not is_base else None
+    if kept and kept[-1] > (last := max(found.index for found in passes)):
+        raise LayerTrackError(
+            f"--keep-passes goes beyond the labelled passes, which are 0 to {last}. Choose from those."
+        )
+    return analyse(
+        index,
+        guide_rows(passes),
+        decision.left_out,
+        request.reference,
+        options.communication_regex,
+        gpus=request.gpus,
+        kept=kept,
+        reads_frames=bool(options.breakdown or options.markdown or options.html) and _has_frames(index),
+    )
+
+
+def step_topics(result: Result, options: argparse.Namespace) -> list[Topic]:
+    return [steps_topic(result.figures, has_frames=_has_frames(result.trace))]
+
+
+def _has_frames(index: TraceIndex) -> bool:
+    return not index.categories.isdisjoint((PYTHON_FRAME, "cpu_op", "overhead"))

@@ -1,0 +1,227 @@
+"""What is said of whole steps: their length, their stages, and why the GPU idles in them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from layertrack.analysis.budget import LikeSteps
+from layertrack.analysis.figures import Figures
+from layertrack.analysis.idle import CALL, FRAME, LATE_HOST, LAUNCH_GAPS, NO_LAUNCH, OVERHEAD, QUEUED, REST, Cause
+from layertrack.evidence.model import UNKNOWN_PHASE
+from layertrack.report.blocks import Bar, Block, Caveat, Heading, Look, Report, Sentence, Table, Topic
+from layertrack.report.words import capitalised, counted, lasting, percent, us
+
+_MOST_SAID, _MOST_TABLES, _MOST_KEYS = 3, 4, 200
+_WORTH_SAYING = 0.05  # of a step
+_WORTH_A_LOOK = 0.1
+_NEGLIGIBLE = 0.005
+_WIDE_RANGE = 1.2  # the longest step over the shortest
+_LONGEST_NAME = 70
+_POOLS = {
+    LAUNCH_GAPS.name: "in the short gaps between kernels",
+    LATE_HOST.name: "while the host has yet to launch the next work",
+    QUEUED.name: "although the next work is already launched",
+    NO_LAUNCH.name: "before work whose launch was not recorded",
+    REST.name: "for many small causes",
+}
+_METHOD = (
+    "A step runs from its first GPU work to the next step's. Its figures are those of the median step, "
+    "in own time: each instant of the GPU is charged once, to one kernel or copy or to idle."
+)
+
+
+def steps_topic(figures: Figures, *, has_frames: bool) -> Topic:
+    """`has_frames` says that the trace holds Python frames or operators."""
+    shown = _shown(figures.steps)
+    keys = {
+        "steps": [_keys(like, figures) for like in figures.steps[:_MOST_KEYS]],
+        "step_groups": len(figures.steps),
+    }
+    if not shown:
+        return Topic("Steps", keys=keys)
+    main, others = shown[0], shown[1:_MOST_SAID]
+    suggests = has_frames and not figures.idle_causes.reads_frames
+    brief = [
+        *(Sentence(step_sentence(like, figures)) for like in others),
+        *_idle_sentences(main, suggests_breakdown=suggests),
+        *_rest(figures.steps, shown[:_MOST_SAID]),
+    ]
+    full = [block for like in shown for block in _tables(like, figures)]
+    return Topic(
+        "Steps",
+        lead=[Sentence(step_sentence(main, figures))],
+        brief=brief,
+        full=[*full, *_rest(figures.steps, shown), *_between(figures)],
+        method=[Sentence(_METHOD, style="aside")],
+        caveats=list(_caveats(figures)),
+        looks=list(_looks(main, suggests_breakdown=suggests)),
+        keys=keys,
+    )
+
+
+def _shown(groups: list[LikeSteps]) -> list[LikeSteps]:
+    """The longest of each phase first, so that many sizes of one do not crowd out another."""
+    firsts = {like.phase: at for at, like in reversed(list(enumerate(groups)))}
+    chosen = dict.fromkeys([*sorted(firsts.values()), *range(min(len(groups), _MOST_TABLES))])
+    return [groups[at] for at in chosen][:_MOST_TABLES]
+
+
+def _title(like: LikeSteps, figures: Figures) -> str:
+    """decode step (batch 128)"""
+    batch, tokens = like.size
+    details = {
+        f"GPU {like.ledger.pid}": len(figures.ledgers) > 1,
+        f"batch {batch}": batch is not None,
+        counted(tokens or 0, "token"): tokens not in (None, batch),
+    }
+    said = ", ".join(detail for detail, is_said in details.items() if is_said)
+    phase = like.phase[:40].replace("_", " ")
+    return f"{phase} " * (like.phase != UNKNOWN_PHASE) + "step" + f" ({said})" * bool(said)
+
+
+def _length(like: LikeSteps) -> str:
+    totals_ns = like.totals_ns
+    if not like.is_length_known:
+        return f"{lasting(like.total_ns)} from its first GPU work to its last (the wait for the next is unknown)"
+    spread = f", {lasting(totals_ns[0])} to {lasting(totals_ns[-1])}" * (totals_ns[-1] > _WIDE_RANGE * totals_ns[0])
+    return f"{lasting(like.total_ns)} ({f'median of {len(totals_ns):,}{spread}' if totals_ns[1:] else 'one measured'})"
+
+
+def _terms_ns(like: LikeSteps) -> dict[str, int]:
+    """The stages, the largest first, and idle time."""
+    stages = sorted(like.stages, key=lambda stage: -stage.own_ns)
+    return {stage.name: stage.own_ns for stage in stages if stage.own_ns} | {"idle": like.idle_ns}
+
+
+def _share(time_ns: float, like: LikeSteps) -> float:
+    return time_ns / (like.total_ns or 1)
+
+
+def step_sentence(like: LikeSteps, figures: Figures) -> str:
+    """A decode step (batch 32) takes 9.10 ms (median of 9): forward 8.00 ms (88%), idle 1.10 ms (12%)."""
+    title = _title(like, figures)
+    terms = [
+        f"{name} {lasting(time_ns)} ({percent(_share(time_ns, like))})"
+        for name, time_ns in _terms_ns(like).items()
+        if _share(time_ns, like) > _NEGLIGIBLE
+    ]
+    exposed = _share(like.communication_ns, like)
+    ending = f"; {percent(exposed)} of the step is exposed communication." if exposed >= _WORTH_SAYING else "."
+    return f"{'An' if title[0] in 'aeiou' else 'A'} {title} takes {_length(like)}: {', '.join(terms)}{ending}"
+
+
+def cause_name(cause: Cause) -> str:
+    """A frame's file and function are at its end, and are what tells."""
+    name = _cut(cause.name) if cause.kind == FRAME else cause.name[:_LONGEST_NAME]
+    return f"the profiler's own {name}" if cause.kind == OVERHEAD else name
+
+
+def _cut(frame: str) -> str:
+    return frame if len(frame) <= _LONGEST_NAME else "..." + frame[3 - _LONGEST_NAME :]
+
+
+def cause_clause(cause: Cause) -> str:
+    """What follows "the GPU idles"."""
+    if cause.name in _POOLS:
+        return _POOLS[cause.name]
+    says_where = cause.kind == FRAME and not cause.name.startswith("<built-in")
+    caller = f", called from {_cut(cause.caller)}" if cause.caller and not says_where else ""
+    return f"while the host is in {cause_name(cause)}{caller}"
+
+
+def _idle_text(like: LikeSteps, *, suggests_breakdown: bool) -> str:
+    first, within = like.idle.causes[0], like.idle.within
+    cause = within if within and within.idle_ns > first.idle_ns else first
+    text = (
+        f"the GPU idles for {percent(_share(like.idle_ns, like))} of a step; "
+        f"{lasting(cause.idle_ns)} of that {cause_clause(cause)}."
+    )
+    is_hosts = cause.name == LATE_HOST.name or cause.kind == CALL
+    return text + " --breakdown names the host's code." * (suggests_breakdown and is_hosts)
+
+
+def _idle_sentences(like: LikeSteps, *, suggests_breakdown: bool) -> Iterator[Sentence]:
+    if _WORTH_SAYING <= _share(like.idle_ns, like) < _WORTH_A_LOOK:
+        yield Sentence(capitalised(_idle_text(like, suggests_breakdown=suggests_breakdown)))
+
+
+def _looks(like: LikeSteps, *, suggests_breakdown: bool) -> Iterator[Look]:
+    if (share := _share(like.idle_ns, like)) >= _WORTH_A_LOOK:
+        yield Look(share, Sentence(_idle_text(like, suggests_breakdown=suggests_breakdown)))
+    if (share := _share(like.communication_ns, like)) >= _WORTH_A_LOOK:
+        text = f"communication that no kernel hides takes {percent(share)} of a step, waits for other GPUs included."
+        yield Look(share, Sentence(text))
+
+
+def _tables(like: LikeSteps, figures: Figures) -> Iterator[Block]:
+    exposed_ns, terms_ns = {stage.name: stage.communication_ns for stage in like.stages}, _terms_ns(like)
+    yield Heading(f"{capitalised(_title(like, figures))}: {_length(like)}")
+    yield Bar(terms_ns)
+    rows = [
+        [
+            name,
+            lasting(time_ns),
+            percent(_share(time_ns, like)),
+            lasting(exposed_ns[name]) if exposed_ns.get(name) else "",
+        ]
+        for name, time_ns in terms_ns.items()
+    ]
+    yield Table(("stage", "time", "share", "of it communication"), "<>>>", rows).filled()
+    if _share(like.idle_ns, like) < _WORTH_SAYING / 5:
+        return
+    rows = [
+        [cause_name(cause), lasting(cause.idle_ns), percent(_share(cause.idle_ns, like)), _cut(cause.caller or "")]
+        for cause in like.idle.causes
+        if cause.idle_ns > _NEGLIGIBLE * like.idle_ns
+    ]
+    yield Table(("the GPU idles for", "time", "share", "called from"), "<>><", rows).filled()
+    if within := like.idle.within:
+        yield Sentence(f"{lasting(within.idle_ns)} of the idle time is in {cause_name(within)} and what it calls.")
+
+
+def _rest(groups: list[LikeSteps], shown: list[LikeSteps]) -> Iterator[Sentence]:
+    if count := len(groups) - len(shown):
+        steps = sum(len(like.steps) for like in groups) - sum(len(like.steps) for like in shown)
+        yield Sentence(f"Not shown: {counted(steps, 'step')} of other sizes or GPUs, in {counted(count, 'group')}.")
+
+
+def _between(figures: Figures) -> Iterator[Sentence]:
+    ledger = figures.steps[0].ledger
+    if (time_ns := ledger.outside_steps_ns()) >= _WORTH_SAYING * ledger.whole().length_ns:
+        text = f"Another {lasting(time_ns)} of the capture is in no step: before the first, or between two of them."
+        yield Sentence(text, style="aside")
+
+
+def _caveats(figures: Figures) -> Iterator[Caveat]:
+    lost = Counter(step.why_unknown for ledger in figures.ledgers.values() for step in ledger.steps if step.is_lost)
+    for why, count in lost.most_common(2):
+        yield Caveat("lost records", f"the length of {counted(count, 'step')} is unknown, since {why}.")
+
+
+def _keys(like: LikeSteps, figures: Figures) -> Report:
+    unknown = Counter(step.why_unknown for step in like.steps if step.end_ns is None)
+    return {
+        "pid": like.ledger.pid,
+        "phase": like.phase,
+        "batch_size": like.size.batch,
+        "tokens": like.size.tokens,
+        "count": len(like.steps),
+        "measured": len(like.steps) - unknown.total(),
+        "unknown_length": [{"reason": why, "count": count} for why, count in unknown.most_common()],
+        "total_us": us(like.total_ns),
+        "min_us": us(like.totals_ns[0]),
+        "max_us": us(like.totals_ns[-1]),
+        "stages": [
+            {"name": stage.name, "own_us": us(stage.own_ns), "communication_us": us(stage.communication_ns)}
+            for stage in like.stages
+        ],
+        "idle_us": us(like.idle_ns),
+        "idle_causes": list(map(cause_keys, like.idle.causes)),
+        "idle_within": like.idle.within and cause_keys(like.idle.within),
+        "sentence": step_sentence(like, figures),
+    }
+
+
+def cause_keys(cause: Cause) -> Report:
+    return {"cause": cause.name, "kind": cause.kind, "caller": cause.caller, "idle_us": us(cause.idle_ns)}
