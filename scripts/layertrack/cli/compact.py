@@ -22,9 +22,10 @@ from layertrack.cli.job import (
     targets_for,
 )
 from layertrack.errors import LayerTrackError, Refusal
-from layertrack.report.document import build_report
+from layertrack.report.answer import answer_for
+from layertrack.report.document import build_report, summary_json
 from layertrack.report.result import result_of
-from layertrack.report.summary import summary_json, summary_lines
+from layertrack.report.summary import SCREEN, summary_lines
 from layertrack.trace.publish import publishing, require_free
 from layertrack.trace.record import read_record, undo
 from layertrack.view.lanes import assign_lanes
@@ -67,9 +68,11 @@ def _compact(options: argparse.Namespace) -> Outcome:
     lanes = {gpu.pid: assign_lanes(gpu, options.max_gpu_lanes, index) for gpu in gpus}
     notes = ["The trace's layer guides were kept."] * ("guide" in index.categories)
     result = result_of("compacted", index, gpus, lanes, analyse(index, [], []), notes=notes)
-    delivery = deliver(index, view_of(index, [], lanes).edits, build_report(result), targets, {})
+    answer = answer_for(result, [])
+    delivery = deliver(index, view_of(index, [], lanes).edits, build_report(result, answer), targets, {})
     paths = {"output": str(targets.output), "report": str(targets.report)}
-    return Outcome(summary_lines(result) + delivery.lines, summary_json(delivery.report) | paths)
+    lines = summary_lines(answer, room=SCREEN - len(delivery.lines))
+    return Outcome(lines + delivery.lines, summary_json(delivery.report) | paths)
 
 
 def _restore(options: argparse.Namespace) -> Outcome:

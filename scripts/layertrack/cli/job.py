@@ -15,7 +15,9 @@ from typing import NamedTuple
 
 from layertrack.cli.console import Progress
 from layertrack.errors import LayerTrackError, NotAWorkerTrace
-from layertrack.report.document import Report, report_pieces
+from layertrack.report.blocks import Report, Sentence
+from layertrack.report.document import report_pieces
+from layertrack.report.text import text_lines
 from layertrack.trace.crop import Keep, crop
 from layertrack.trace.digest import stored_sha256
 from layertrack.trace.edits import Edits
@@ -164,10 +166,9 @@ def deliver(
                 files.write_text(path, render(report))
     finally:
         progress.clear()
-    checked = f"Self-check {self_check}. The source is unchanged." + " This view is not restorable." * (
-        not base.is_whole
-    )
-    return Delivery(report, [*(f"Note: {note}" for note in notes), *_written([*targets, *tables]), checked])
+    checked = f"Self-check {self_check}. The source is unchanged."
+    said = [*(f"Note: {note}" for note in notes), checked + " This view is not restorable." * (not base.is_whole)]
+    return Delivery(report, [*text_lines(map(Sentence, said)), *_written([*targets, *tables])])
 
 
 def deliver_tables(report: Report, tables: Tables) -> Delivery:

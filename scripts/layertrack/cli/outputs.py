@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import os
 from functools import partial
 from itertools import combinations
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from layertrack.analysis.figures import Figures
 from layertrack.cli.job import Delivery, deliver, deliver_tables, targets_for
 from layertrack.errors import LayerTrackError
 from layertrack.evidence.request import Request
 from layertrack.report.anchor_keys import anchor_keys
-from layertrack.report.document import Report
+from layertrack.report.blocks import Answer, Report
 from layertrack.report.result import Result
-from layertrack.view.guides import GuideRow, PartRow, part_row
+from layertrack.trace.publish import require_free
+from layertrack.view.guides import GuideRow, PartRow, part_row, stage_row
 from layertrack.view.keep import events_to_keep
 from layertrack.view.rows import view_of
-
-if TYPE_CHECKING:
-    from layertrack.analysis.comparison import Comparison
 
 TABLE_FLAGS = ("csv", "html", "markdown", "svg")
 
@@ -34,18 +32,28 @@ def output_paths(options: argparse.Namespace) -> dict[str, Path]:
     return paths if options.tables_only else targets_for(options.trace, options.output, "layers")._asdict() | paths
 
 
+def require_free_names(paths: dict[str, Path], options: argparse.Namespace) -> None:
+    """--check finds fault with every name that was given, but not with a view that an earlier run left."""
+    for flag in TABLE_FLAGS:
+        if flag in paths and os.path.lexists(paths[flag]):
+            raise LayerTrackError(
+                f"{paths[flag]} already exists, and is never overwritten. Give --{flag} another name."
+            )
+    require_free(path for key, path in paths.items() if key in TABLE_FLAGS or options.output or not options.check)
+
+
 def write_outputs(
-    result: Result, comparison: Comparison | None, request: Request, report: Report, options: argparse.Namespace
+    result: Result, answer: Answer, request: Request, report: Report, options: argparse.Namespace
 ) -> Delivery:
-    index, rows = result.trace, list(result.figures.rows)
+    index, figures, rows = result.trace, result.figures, list(result.figures.rows)
     paths = output_paths(options)
-    tables = {paths[flag]: partial(_render, flag, result, comparison) for flag in TABLE_FLAGS if flag in paths}
+    tables = {paths[flag]: partial(_table, flag, result, answer) for flag in TABLE_FLAGS if flag in paths}
     if options.check or options.tables_only:
         report = report | anchor_keys(index, request, rows[0], None)
         return Delivery(report, ["Nothing was written (--check)."]) if options.check else deliver_tables(report, tables)
-    view = view_of(
-        index, rows, result.lanes, _part_rows(result.figures) if options.parts else {}, stripe=options.stripe
-    )
+    stages = [stage_row(pid, ledger.stage_slices()) for pid, ledger in figures.ledgers.items() if options.parts]
+    parts = _part_rows(figures) if options.parts else {}
+    view = view_of(index, rows, result.lanes, parts, stages=stages, stripe=options.stripe)
     report, keep, kept = report | anchor_keys(index, request, rows[0], view), None, options.keep_passes
     if kept or options.drop_python:
         passes = [found for row in rows for found in row.passes] if kept else None
@@ -62,20 +70,25 @@ def _part_rows(figures: Figures) -> dict[GuideRow, PartRow]:
     return {row: parts for row, parts in rows.items() if parts.slices}
 
 
-def _render(flag: str, result: Result, comparison: Comparison | None, report: Report) -> str:
+def _table(flag: str, result: Result, answer: Answer, report: Report) -> str:
+    if flag != "csv":
+        return render(flag, answer._replace(notes=report["notes"]), report)
+    from layertrack.report.csv_table import layer_csv
+
+    return layer_csv(result, answer)
+
+
+def render(flag: str, answer: Answer, report: Report | None = None) -> str:
+    """With a report, the page has its charts too."""
     # Imported only when asked for: an installed skill often has no bytecode cache, so each module costs a compile.
-    if flag == "csv":
-        from layertrack.report.csv_table import layer_csv
-
-        return layer_csv(result)
     if flag == "markdown":
-        from layertrack.report.markdown import breakdown_markdown, comparison_markdown
+        from layertrack.report.markdown import render_markdown
 
-        return comparison_markdown(comparison) if comparison else breakdown_markdown(result)
+        return render_markdown(answer)
     if flag == "svg":
-        from layertrack.report.svg import comparison_svg, layer_svg
+        from layertrack.report.svg import render_svg
 
-        return comparison_svg(comparison) if comparison else layer_svg(result)
+        return render_svg(answer)
     from layertrack.report.page import render_page
 
-    return render_page(report)
+    return render_page(answer, report)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from layertrack.evidence.anchor import matching_kernels
 from layertrack.evidence.request import Request
-from layertrack.report.document import Report
+from layertrack.report.blocks import Report
 from layertrack.trace.index import TraceIndex
 from layertrack.view.guides import GuideRow
 from layertrack.view.rows import View

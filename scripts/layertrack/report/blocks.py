@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
+
+from layertrack.report.words import capitalised, lasting, ranges
 
 Report = dict[str, Any]
 Names = Mapping[str, str]  # whole kernel names, and the short ones that stand for them in the text: see short_names
@@ -34,6 +37,7 @@ class Table(NamedTuple):
     names: Names = _NOTHING
     has_total: bool = False  # in the last row
     folded: str | None = None  # on the page it opens with a click on these words
+    files: Mapping[str, str] = _NOTHING  # cells that lead to a file beside this one, and its name
 
     def filled(self) -> Table:
         """Without the columns that are empty in every row."""
@@ -62,6 +66,12 @@ class Strip(NamedTuple):
     caption: str
     boxes: Sequence[Box]  # numbered from 1 in the drawing
 
+    def bands(self) -> Iterator[tuple[str, int, int]]:
+        for band, run in groupby(self.boxes, key=lambda box: box.band):
+            times_ns = [time_ns for box in run for time_ns in (box.start_ns, box.end_ns)]
+            if band:
+                yield band, min(times_ns), max(times_ns)
+
 
 class Link(NamedTuple):
     """Boxes of the first strip, and those of the second that they became. Either side may be empty."""
@@ -78,8 +88,36 @@ class Picture(NamedTuple):
     names: Names
     links: Sequence[Link] = ()
 
+    @property
+    def span_ns(self) -> int:
+        return max([1, *(box.end_ns for strip in self.strips for box in strip.boxes)])
 
-Block = Heading | Sentence | Table | Bar | Picture
+    def linked(self, strip: int) -> set[int]:
+        return {at for link in self.links for at in (link.after if strip else link.before)}
+
+
+class Grid(NamedTuple):
+    """A heat map of times, on one scale from zero. The terminal leaves it out."""
+
+    caption: str
+    rows: Sequence[str]
+    layer_ids: Sequence[int]
+    times_ns: Sequence[Sequence[float]]  # for each row and layer
+
+    def shaded(self) -> Iterator[tuple[str, list[tuple[float, str]]]]:
+        """Each row's name, and each cell's share of the largest time with what it says."""
+        top_ns = max((time_ns for own in self.times_ns for time_ns in own), default=0) or 1
+        for row, own in zip(self.rows, self.times_ns, strict=True):
+            cells = zip(self.layer_ids, own, strict=True)
+            yield row, [(time_ns / top_ns, f"{row}, L{layer_id}: {lasting(time_ns)}") for layer_id, time_ns in cells]
+
+    @property
+    def legend(self) -> str:
+        top_ns = max((time_ns for own in self.times_ns for time_ns in own), default=0)
+        return f"{self.caption} Columns are {ranges(self.layer_ids)}; the darkest is {lasting(top_ns)}."
+
+
+Block = Heading | Sentence | Table | Bar | Picture | Grid
 
 
 class Caveat(NamedTuple):
@@ -90,7 +128,7 @@ class Caveat(NamedTuple):
 
     @property
     def sentence(self) -> str:
-        return f"{self.label[:1].upper()}{self.label[1:]}: {self.text}"
+        return f"{capitalised(self.label)}: {self.text}"
 
 
 class Look(NamedTuple):
@@ -101,7 +139,7 @@ class Look(NamedTuple):
 
 
 class Topic(NamedTuple):
-    title: str  # its heading in the Markdown and on the page
+    title: str  # its heading in the Markdown and on the page, which leaves out a topic that has none
     lead: Sequence[Sentence] = ()  # the answer, in a line or two: every format opens with the topics' leads
     brief: Sequence[Block] = ()  # for the default summary, the most telling first: its end is dropped for room
     full: Sequence[Block] = ()  # takes the place of `brief` with --breakdown, in the Markdown and on the page
@@ -112,22 +150,44 @@ class Topic(NamedTuple):
     keys: Mapping[str, Any] = _NOTHING  # for the report and --json
     group: int | None = None  # set if it is about one group of passes: its keys then go into that entry of `breakdown`
     kind: str | None = None  # set, with `group`, if it is about one kind of layer: its keys go into that kind's entry
+    rest: Sequence[Block] = ()  # what only the page has room for
+    is_minor: bool = False  # only the page shows it, though its caveats hold everywhere
+
+    def opening(self, blocks: Sequence[Block]) -> list[Block]:
+        """A group's first sentence follows its title in the terminal. Under a heading it needs a capital."""
+        if self.group is None or not blocks or not isinstance(first := blocks[0], Sentence):
+            return list(blocks)
+        return [first._replace(text=capitalised(first.text)), *blocks[1:]]
 
 
 class Answer(NamedTuple):
     title: str
     topics: Sequence[Topic]
+    notes: Sequence[str] = ()
+
+    @property
+    def major(self) -> list[Topic]:
+        return [topic for topic in self.topics if not topic.is_minor]
+
+    @property
+    def look(self) -> Sentence | None:
+        looks = [look for topic in self.major for look in topic.looks]
+        return max(looks, key=lambda look: look.share).sentence if looks else None
 
     @property
     def lead(self) -> list[Sentence]:
-        looks = [look for topic in self.topics for look in topic.looks]
-        best = [max(looks, key=lambda look: look.share).sentence] if looks else []
-        first = [one._replace(text=f"Look first: {one.text}") for one in best]
-        return [*(sentence for topic in self.topics for sentence in topic.lead), *first]
+        first = [look._replace(text=f"Look first: {look.text}", style="plain")] if (look := self.look) else []
+        return [*(sentence for topic in self.major for sentence in topic.lead), *first]
 
     @property
     def caveats(self) -> list[Caveat]:
         return list(dict.fromkeys(caveat for topic in self.topics for caveat in topic.caveats))
+
+    def method(self, *, of_groups: bool, of_others: bool) -> list[Block]:
+        """Each block once, though every group may bring the same."""
+        wanted = (topic for topic in self.major if (of_others if topic.group is None else of_groups))
+        blocks = [block for topic in wanted for block in topic.method]
+        return [block for at, block in enumerate(blocks) if block not in blocks[:at]]
 
 
 def pieces(text: str, names: Names) -> Iterator[tuple[str, str | None]]:

@@ -7,14 +7,16 @@ from collections import Counter
 from itertools import islice
 
 from layertrack.evidence.anchor import suggest_anchors
-from layertrack.evidence.host import step_phase
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.evidence.request import Decision
-from layertrack.report.document import Report
+from layertrack.evidence.step_names import step_phase
+from layertrack.report.blocks import Report, Sentence, Topic
 from layertrack.report.words import counted
 from layertrack.trace.index import MODULE_PREFIX, Gpu, TraceIndex
 
 _MOST = 6
+# ## Call CompiledFxGraph f4lvzqhnd2qbgpxsbjnlrfz7wnhtvoohfvlvqnmbsu6ftbwmjpke ##
+_HASH = re.compile(r"[ _-]?(?<![A-Za-z\d])(?=[a-z\d]*\d[a-z]+\d)[a-z\d]{12,}(?![A-Za-z\d])")
 
 
 def contents(index: TraceIndex, gpus: list[Gpu], decision: Decision) -> Report:
@@ -26,7 +28,7 @@ def contents(index: TraceIndex, gpus: list[Gpu], decision: Decision) -> Report:
         elif phase := step_phase(name):
             steps["no phase" if phase == UNKNOWN_PHASE else phase[:40]] += count
         else:
-            annotations[re.sub(r"\d+", "N", name)[:60]] += count
+            annotations[re.sub(r"\d+", "N", _HASH.sub("", name[:400]))[:60]] += count
     work = [event for gpu in gpus for event in gpu.work]
     launched = sum(event.launch is not None for event in work)
     replays = {event.launch for event in work if event.launch and "Graph" in event.launch.name}
@@ -58,7 +60,7 @@ def _anchors(decision: Decision) -> list[Report]:
     return list(islice(suggest_anchors(*run), 3)) if run else []
 
 
-def contents_lines(held: Report) -> list[str]:
+def contents_topic(held: Report) -> Topic:
     def listing(counts: dict[str, int]) -> str:
         return ", ".join(f"{name} x{count}" for name, count in counts.items())
 
@@ -78,4 +80,5 @@ def contents_lines(held: Report) -> list[str]:
             for anchor in held["anchors"]
         ),
     }
-    return lines + [f"{title}: {text}." for title, text in listed.items() if text]
+    lines += [f"{title}: {text}." for title, text in listed.items() if text]
+    return Topic("What the trace holds", method=list(map(Sentence, lines)), keys={"contents": held})

@@ -6,11 +6,11 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from statistics import median
 
 from layertrack.analysis.figures import Group
 from layertrack.analysis.measure import Measured
-from layertrack.evidence.model import short_name
+from layertrack.kernel_names import short_name
+from layertrack.report.blocks import Answer
 from layertrack.report.layer_rows import kind_word, longest_kernels
 from layertrack.report.result import Result
 from layertrack.report.sentences import exactness
@@ -23,12 +23,13 @@ _COLUMNS = (
     *(f"top_kernel_{rank}{suffix}" for rank in (1, 2, 3) for suffix in ("", "_us")),
     *("doubt", "group", "batch_size", "tokens", "kind_name", "own_us", "attention_us", "mlp_us"),
     *(f"top_kernel_{rank}_whole" for rank in (1, 2, 3)),
+    *("caveats", "own_idle_us", "other_work_us"),
 )
 Cells = dict[str, object]
 
 
-def layer_csv(result: Result) -> str:
-    groups = result.figures.groups
+def layer_csv(result: Result, answer: Answer) -> str:
+    groups, caveats = result.figures.groups, "; ".join(dict.fromkeys(caveat.label for caveat in answer.caveats))
     numbers = {found: number for number, group in enumerate(groups) for found in group.passes}
     across = [dict(_across_passes(group)) for group in groups]
     text = io.StringIO()
@@ -37,16 +38,15 @@ def layer_csv(result: Result) -> str:
     for row in result.figures.guides():
         number = numbers[row.guide.source]
         pooled = {"figures": "In doubt."} if row.guide.layer.doubt else across[number][row.layer_id]
-        cells = _cells(row, groups[number], result) | pooled | {"group": number}
+        cells = _cells(row, groups[number], result) | pooled | {"group": number, "caveats": caveats}
         table.writerow({column: _as_text(cell) for column, cell in cells.items()})
     return text.getvalue()
 
 
 def _across_passes(group: Group) -> Iterator[tuple[int, Cells]]:
     ratios, figures = {outlier.layer_id: round(outlier.ratio, 2) for outlier in group.outliers}, exactness(group)
-    for layer_id, rows in group.layers.items():
-        walls_ns = [row.wall_ns for row in rows]
-        spread = {"median_wall_us": us(median(walls_ns)), "spread_us": us(max(walls_ns) - min(walls_ns))}
+    for layer_id, times in group.medians.items():
+        spread = {"median_wall_us": us(times.wall_ns), "spread_us": us(times.longest_wall_ns - times.shortest_wall_ns)}
         yield layer_id, {**spread, "outlier_ratio": ratios.get(layer_id), "figures": figures}
 
 
@@ -72,6 +72,8 @@ def _cells(row: Measured, group: Group, result: Result) -> Cells:
         "tokens": group.size.tokens,
         "kind_name": layer.kind_name,
         "own_us": us(row.busy_ns),
+        "own_idle_us": us(row.idle_ns),
+        "other_work_us": us(row.other_work_ns),
     }
     for rank, (name, time_ns) in enumerate(longest_kernels(row), 1):
         column = f"top_kernel_{rank}"

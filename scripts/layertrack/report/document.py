@@ -1,26 +1,29 @@
-"""The report: a result as plain data."""
+"""The report: a result and its answer as plain data, and the bounded part of that which --json prints."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
 
 from layertrack.report import label_sentences
+from layertrack.report.blocks import Answer, Report, Topic
+from layertrack.report.caveats import left_out_keys
 from layertrack.report.figure_keys import figure_keys
 from layertrack.report.layer_rows import LayerRows
 from layertrack.report.result import GpuFacts, Result
 from layertrack.report.sample_pass import sample_pass
+from layertrack.report.stored import SCHEMA_VERSION, answer_keys
 from layertrack.view.guides import GuideRow
 
-SCHEMA_VERSION = 1
 _ITEMS_A_PIECE = 1000
-Report = dict[str, Any]
+_MOST, _MOST_GROUPS = 8, 3  # in --json, which an agent pays for by the line
+_LONG_LISTS = ("layers", "labelled_passes", "sample_pass", "kernel_names", "breakdown", "topics")
 
 
-def build_report(result: Result) -> Report:
+def build_report(result: Result, answer: Answer, topics: Sequence[Topic] = ()) -> Report:
+    """`topics` bring keys of their own."""
     index, figures = result.trace, result.figures
     layers = LayerRows(figures, index)
     return {
@@ -28,6 +31,7 @@ def build_report(result: Result) -> Report:
         "status": result.status,
         "source_file": index.path.name,
         "source_sha256": index.file_sha256,
+        **answer_keys(answer),
         "partial": index.layout.damage is not None,
         "evidence": "; ".join(dict.fromkeys(row.passes[0].evidence for row in figures.rows)),
         "notes": result.notes,
@@ -36,21 +40,30 @@ def build_report(result: Result) -> Report:
         "gpus": list(map(_gpu, result.gpus)),
         "stacks": [_stack(row, result) for row in figures.rows],
         "labelled_passes": [layers.pass_entry(found) for row in figures.rows for found in row.passes],
-        "left_out": [
-            {
-                "pid": entry.pid,
-                "stack": entry.stack,
-                "start_relative_ms": index.relative_ms(entry.start_ns),
-                "reason": entry.reason,
-                "advice": entry.advice,
-            }
-            for entry in result.left_out
-        ],
-        **figure_keys(figures),
+        "left_out": left_out_keys(result),
+        **{key: value for topic in topics if topic.group is None for key, value in topic.keys.items()},
+        **figure_keys(figures, topics),
         "sample_pass": sample_pass(result) if figures.groups else None,
         "kernel_names": list(layers.kernel_names),
         "layers": layers,
     }
+
+
+def summary_json(report: Report, *, breakdown: bool = False) -> Report:
+    summary = {key: value for key, value in report.items() if key not in _LONG_LISTS}
+    summary["guides"] = len(report["layers"])
+    summary["passes_labelled"] = len(report["labelled_passes"])
+    summary["passes_left_out"] = len(report["left_out"])
+    for key in ("gpus", "stacks", "left_out", "notes", "coverage", "stalls"):
+        summary[key] = report[key][: 2 * _MOST]
+    summary["layer_groups"] = [
+        {key: value[:_MOST] if isinstance(value, list) else value for key, value in group.items() if key != "layers"}
+        for group in report["layer_groups"][:_MOST_GROUPS]
+    ]
+    summary["groups"] = len(report["layer_groups"])
+    if breakdown:
+        summary["breakdown"] = [{**one, "kinds": one["kinds"][: 2 * _MOST]} for one in report["breakdown"][: 2 * _MOST]]
+    return summary
 
 
 def report_pieces(report: Report) -> Iterator[str]:

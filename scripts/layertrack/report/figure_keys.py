@@ -2,44 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import islice
-from statistics import median
-from typing import Any
 
 from layertrack.analysis.budget import Coverage, Step, Work
 from layertrack.analysis.figures import Figures, Group, Kind
-from layertrack.analysis.measure import Measured
-from layertrack.analysis.names import distinct_briefs
-from layertrack.analysis.outliers import Outlier, own_time_ns
-from layertrack.analysis.stalls import Stall
-from layertrack.analysis.typical import Typical
-from layertrack.evidence.model import short_name
+from layertrack.analysis.outliers import Difference, Outlier
+from layertrack.analysis.stalls import Recurring, Stall
+from layertrack.kernel_names import short_name
 from layertrack.report import sentences
-from layertrack.report.label_sentences import doubts_sentence
+from layertrack.report.blocks import Report, Topic
+from layertrack.report.caveats import doubts_of
+from layertrack.report.typical import PARTS_SOURCES, kernel_rows
 from layertrack.report.words import us
 
-Report = dict[str, Any]
 _MOST_OUTSIDE = 8
 _MOST_STALLS = 100
 
 
-def figure_keys(figures: Figures) -> Report:
+def figure_keys(figures: Figures, topics: Sequence[Topic]) -> Report:
     stalls = [(number, stall) for number, group in enumerate(figures.groups) for stall in group.stalls]
     stalls.sort(key=lambda entry: -entry[1].idle_ns)
     worst_groups = [figures.groups[number] for number in dict.fromkeys(number for number, _ in stalls)]
-    said = (sentence for group in worst_groups for sentence in sentences.stall_sentences(group))
-    heads = [_head(group, figures) for group in figures.groups]
+    said = (sentence.text for group in worst_groups for sentence in sentences.stall_sentences(group))
+    heads = list(map(_head, figures.groups, sentences.group_titles(figures)))
+    breakdown = [head | _breakdown(group) for head, group in zip(heads, figures.groups, strict=True)]
+    for topic in topics:
+        if topic.group is not None:
+            entry = breakdown[topic.group]
+            for own in [kind for kind in entry["kinds"] if kind["kind"] == topic.kind] if topic.kind else [entry]:
+                own.update(topic.keys)
+    doubts = doubts_of(figures)
     return {
         "coverage": [_coverage(coverage, figures) for coverage in figures.coverage],
         "layer_groups": [head | _layer_group(group) for head, group in zip(heads, figures.groups, strict=True)],
-        "breakdown": [head | _breakdown(group) for head, group in zip(heads, figures.groups, strict=True)],
+        "breakdown": breakdown,
         "stalls": [_stall(number, stall) for number, stall in stalls[:_MOST_STALLS]],
         "stall_count": len(stalls),
-        "sentences": {"doubts": doubts_sentence(figures), "stalls": list(islice(said, 8))},
+        "sentences": {"doubts": doubts and doubts.sentence, "stalls": list(islice(said, 8))},
     }
 
 
-def _head(group: Group, figures: Figures) -> Report:
+def _head(group: Group, title: str) -> Report:
     first = group.first
     return {
         "pid": first.pid,
@@ -49,7 +53,7 @@ def _head(group: Group, figures: Figures) -> Report:
         "method": first.method,
         "batch_size": group.size.batch,
         "tokens": group.size.tokens,
-        "title": sentences.group_title(group, figures),
+        "title": title,
         "figures": sentences.exactness(group),
         "budget": sentences.budget_sentence(group),
         "layers_us": us(group.layers_ns),
@@ -89,34 +93,62 @@ def _coverage(coverage: Coverage, figures: Figures) -> Report:
 
 
 def _layer_group(group: Group) -> Report:
-    layers = [_across_passes(rows, group) for rows in group.layers.values()]
+    layers = [_across_passes(layer_id, group) for layer_id in group.medians]
+    slowest = sorted(group.medians, key=lambda layer_id: -group.medians[layer_id].wall_ns)[:3]
     return {
         "passes": len(group.passes),
         "pass_indexes": [found.index for found in group.passes],
         "doubts": group.doubts,
         "kinds": [_kind(kind, group) for kind in group.kinds],
         "layers": layers,
-        "slowest": [layer["layer_id"] for layer in sorted(layers, key=lambda layer: -layer["median_wall_us"])[:3]],
+        "slowest": slowest,
+        "why_slowest": list(map(_difference, filter(None, map(group.difference, slowest)))),
+        "recurring_idle": list(map(_recurring, group.recurring)),
         "compared": group.widest_share is not None,
-        "verdict": sentences.verdict(group),
+        "verdict": sentences.verdict(group).text,
         "outliers": [_outlier(outlier, group) for outlier in group.outliers],
     }
 
 
-def _across_passes(rows: list[Measured], group: Group) -> Report:
-    walls_ns = [row.wall_ns for row in rows]
+def _across_passes(layer_id: int, group: Group) -> Report:
+    times = group.medians[layer_id]
     return {
-        "layer_id": rows[0].layer_id,
-        "kind": group.letter_of(rows[0].layer_id),
-        "median_wall_us": us(median(walls_ns)),
-        "min_wall_us": us(min(walls_ns)),
-        "max_wall_us": us(max(walls_ns)),
-        "spread_us": us(max(walls_ns) - min(walls_ns)),
-        "median_kernel_us": us(median(row.kernel_ns for row in rows)),
-        "median_idle_us": us(median(row.uncovered_ns for row in rows)),
-        "median_communication_us": us(median(row.communication_ns for row in rows)),
-        "median_compute_us": us(median(row.kernel_ns - row.communication_ns for row in rows)),
-        "median_own_us": us(own_time_ns(rows)),
+        "layer_id": layer_id,
+        "kind": group.letter_of(layer_id),
+        "median_wall_us": us(times.wall_ns),
+        "min_wall_us": us(times.shortest_wall_ns),
+        "max_wall_us": us(times.longest_wall_ns),
+        "spread_us": us(times.longest_wall_ns - times.shortest_wall_ns),
+        "median_kernel_us": us(times.kernel_ns),
+        "median_idle_us": us(times.uncovered_ns),
+        "median_communication_us": us(times.communication_ns),
+        "median_compute_us": us(times.local_kernel_ns),
+        "median_own_us": us(times.busy_ns),
+        "median_own_idle_us": us(times.idle_ns),
+        "median_other_work_us": us(times.other_work_ns),
+    }
+
+
+def _difference(difference: Difference) -> Report:
+    return {
+        "layer_id": difference.layer_id,
+        "us": us(difference.time_ns),
+        "excess_us": us(difference.excess_ns),
+        "nature": difference.nature,
+        "kernel": difference.kernel,
+        "added_us": us(difference.added_ns),
+    }
+
+
+def _recurring(wait: Recurring) -> Report:
+    return {
+        "layer_ids": wait.layer_ids,
+        "idle_us": us(wait.idle_ns),
+        "usual_idle_us": us(wait.usual_ns),
+        "passes": wait.passes,
+        "of_passes": wait.of_passes,
+        "cause": wait.cause and wait.cause.name,
+        "sentence": sentences.recurring_sentence(wait).text,
     }
 
 
@@ -127,7 +159,7 @@ def _kind(kind: Kind, group: Group) -> Report:
         "layer_ids": list(kind.layers),
         "kernels": kind.typical.make_up.kernels,
         "median_wall_us": us(kind.median_wall_ns),
-        "median_kernel_us": us(median(median(row.kernel_ns for row in rows) for rows in kind.layers.values())),
+        "median_kernel_us": us(kind.peers.usual.kernel_ns),
         "own_kernels": [short_name(name) for name in group.telling_kernels(kind)[:3]],
     }
 
@@ -143,7 +175,7 @@ def _outlier(outlier: Outlier, group: Group) -> Report:
         "cause_excess_us": us(outlier.cause_excess_ns),
         "passes": outlier.passes,
         "of_passes": outlier.of_passes,
-        "sentence": sentences.outlier_sentence(outlier, group),
+        "sentence": sentences.outlier_sentence(outlier, group).text,
     }
 
 
@@ -155,12 +187,11 @@ def _breakdown(group: Group) -> Report:
 
 
 def kind_keys(kind: Kind) -> Report:
-    return {"kind": kind.letter, "kind_name": kind.name, "title": sentences.kind_title(kind), **_typical(kind.typical)}
-
-
-def _typical(typical: Typical) -> Report:
-    briefs = distinct_briefs(typical.make_up.names)
+    typical = kind.typical
     return {
+        "kind": kind.letter,
+        "kind_name": kind.name,
+        "title": sentences.kind_title(kind),
         "sentence": sentences.layer_sentence(typical),
         "layer_ids": typical.layer_ids,
         "samples": typical.samples,
@@ -170,24 +201,8 @@ def _typical(typical: Typical) -> Report:
         "exposed_communication_us": us(typical.exposed_communication_ns),
         "parts": {part: us(time_ns) for part, time_ns in typical.parts_ns().items()},
         "parts_source": typical.parts_source,
-        "parts_sentence": sentences.PARTS_SOURCES[typical.parts_source],
-        "kernels": [
-            {
-                "name": position.name,
-                "short_name": briefs[position.name],
-                "part": position.part,
-                "role": position.role,
-                "module": position.module,
-                "lane": position.lane,
-                "start_us": position.start_ns / 1000,
-                "duration_us": position.duration_ns / 1000,
-                "early_us": position.early_ns / 1000,
-                "own_us": position.own_ns / 1000,
-                "own_p10_us": position.own_p10_ns / 1000,
-                "own_p90_us": position.own_p90_ns / 1000,
-            }
-            for position in typical.positions
-        ],
+        "parts_sentence": PARTS_SOURCES[typical.parts_source],
+        "kernels": [row._asdict() for row in kernel_rows(typical)],
     }
 
 
@@ -203,6 +218,7 @@ def _stall(group_number: int, stall: Stall) -> Report:
         "idle_us": us(stall.idle_ns),
         "usual_idle_us": us(stall.usual_ns),
         "host_call": stall.host_call,
+        "cause": stall.cause and stall.cause.name,
         "warm_up": stall.is_warm_up,
         "sentence": sentences.stall_sentence(stall),
     }

@@ -1,4 +1,4 @@
-"""What is said about the labels and the view. The terminal, the page and the viewer all take it from here."""
+"""What is said about the labels and the view."""
 
 from __future__ import annotations
 
@@ -6,18 +6,46 @@ from collections import Counter
 
 from layertrack.analysis.figures import Figures
 from layertrack.evidence.model import UNKNOWN_PHASE, Pass
+from layertrack.report.blocks import Sentence, Topic
 from layertrack.report.result import GpuFacts, Result
-from layertrack.report.words import counted, ranges
+from layertrack.report.words import counted, more
 from layertrack.view.guides import GuideRow
 
+_MOST = 8
+_MOST_STREAMS = 10  # that fit a screen
 _VERBS = {"checked": "Would label", "measured": "Found"}
 _VERIFICATIONS = {"unverified": ", unverified", "asserted": ", asserted by the user", "verified": ""}
+NOT_STREAMS = "Lanes are not streams, and nothing ran faster: every time is as recorded."
 _METHODS = {
-    "scopes": "From the model's own scopes",
-    "reference": "From the reference trace",
-    "cadence": "From the order of the kernels",
-    "anchor": "From the given anchor",
+    "scopes": "the model's own scopes",
+    "reference": "the reference trace",
+    "cadence": "the order of the kernels",
+    "anchor": "the given anchor",
 }
+
+
+def labels_topic(result: Result) -> Topic:
+    rows = list(result.figures.rows)
+    stacks = [Sentence(stack_sentence(row, result)) for row in rows[:_MOST]]
+    rest = list(map(Sentence, more(len(rows) - _MOST, "rows of guides")))
+    method = [
+        Sentence(f"{_layers(row)}, {row.passes[0].direction}. " * (len(rows) > 1) + text, style="aside")
+        for row in rows[:_MOST]
+        for text in evidence_sentences(row)
+    ]
+    return Topic("What was labelled", brief=[*stacks, *rest], method=method)
+
+
+def view_topic(result: Result) -> Topic:
+    """What to expect in Perfetto. It has no title, since the page has a section of its own for this."""
+    remarkable = [one for one in result.gpus if one.lanes or one.overlapping or one.streams > _MOST_STREAMS]
+    gpus = {"checked": result.gpus, "measured": [], "refused": []}.get(result.status, remarkable)
+    texts = [*map(gpu_sentence, gpus[:_MOST]), *more(len(gpus) - _MOST, "GPUs")]
+    texts[1:1] = [NOT_STREAMS] * bool(result.lanes)
+    if repairs := result.trace.layout.repairs:
+        listed = ", ".join(f"{kind} x{count:,}" for kind, count in repairs.items())
+        texts.insert(0, f"Repairs to the JSON: {sum(repairs.values()):,} ({listed}).")
+    return Topic("", brief=list(map(Sentence, texts)))
 
 
 def verification_of(row: GuideRow) -> str:
@@ -33,17 +61,20 @@ def first_by_method(row: GuideRow) -> dict[str, Pass]:
     return firsts
 
 
+def _layers(row: GuideRow) -> str:
+    layer_ids = [layer.layer_id for layer in row.passes[0].layers]
+    return f"L{min(layer_ids)}-L{max(layer_ids)} of {row.passes[0].stack[:80]}".removesuffix(" of layers")
+
+
 def stack_sentence(row: GuideRow, result: Result) -> str:
     first = row.passes[0]
-    layer_ids = [layer.layer_id for layer in first.layers]
-    layers = f"L{min(layer_ids)}-L{max(layer_ids)} of {first.stack[:80]}".removesuffix(" of layers")
     place = "the host, in host time" if row.host_thread else f"GPU {row.pid}"
     passes = counted(len(row.passes), f"{first.direction} pass" if has_directions(result.figures) else "pass")
     phases = Counter(found.phase[:40] for found in row.passes if found.phase != UNKNOWN_PHASE)
     if phases:
         passes += f" ({', '.join(f'{count} {phase}' for phase, count in phases.most_common(6))})"
-    verb = _VERBS.get(result.status, "Labelled")
-    return f"{verb} {layers} on {place}: {passes}{_VERIFICATIONS[verification_of(row)]}."
+    verb, sources = _VERBS.get(result.status, "Labelled"), " and ".join(map(_METHODS.__getitem__, first_by_method(row)))
+    return f"{verb} {_layers(row)} on {place}: {passes}{_VERIFICATIONS[verification_of(row)]}, from {sources}."
 
 
 def has_directions(figures: Figures) -> bool:
@@ -51,25 +82,10 @@ def has_directions(figures: Figures) -> bool:
 
 
 def evidence_sentences(row: GuideRow) -> list[str]:
-    sentences = [f"{_METHODS[method]}: {found.evidence[:400]}." for method, found in first_by_method(row).items()]
+    sentences = [f"From {_METHODS[method]}: {found.evidence[:400]}." for method, found in first_by_method(row).items()]
     if marks := next((found.landmarks for found in row.passes if found.landmarks), None):
         sentences.append(f"Kernels that mark the layers: {', '.join(marks[:3])}.")
     return sentences
-
-
-def doubts_sentence(figures: Figures) -> str | None:
-    guides = [guide for row in figures.rows for guide in row.guides]
-    doubted = [guide for guide in guides if guide.layer.doubt]
-    if not doubted:
-        return None
-    reasons = Counter(guide.layer.doubt for guide in doubted)
-    why = f"{'Commonest reason' if len(reasons) > 1 else 'Reason'}: {reasons.most_common(1)[0][0]}."
-    layers, passes = ranges(sorted({guide.layer.layer_id for guide in doubted})), {guide.source for guide in doubted}
-    where = f"pass {doubted[0].source.index}" if len(passes) == 1 else counted(len(passes), "pass")
-    return (
-        f"In doubt: {len(doubted):,} of {len(guides):,} guides ({layers}), in {where}. "
-        f"Their numbers are sure but their kernels are not, so they stay out of the layer times. {why}"
-    )
 
 
 def gpu_sentence(facts: GpuFacts) -> str:
@@ -80,8 +96,5 @@ def gpu_sentence(facts: GpuFacts) -> str:
         placed = f" In the source {overlap}; here each has its place." if facts.overlapping else ""
         return f"{name}: compact view, {streams} on {counted(facts.lanes, 'lane')}.{placed}"
     if facts.overlapping:
-        return (
-            f"{name}: {streams}. {overlap}. Perfetto stacks them and reports an import error "
-            "(before v57 it dropped them); --max-gpu-lanes 10 gives each its place."
-        )
-    return f"{name}: {streams}." + " --max-gpu-lanes 10 would compact them." * (facts.streams > 10)
+        return f"{name}: {streams}. {overlap}, which Perfetto reports as an import error. --max-gpu-lanes 10 mends it."
+    return f"{name}: {streams}." + " --max-gpu-lanes 10 would compact them." * (facts.streams > _MOST_STREAMS)

@@ -9,8 +9,9 @@ from typing import Any, overload
 from layertrack.analysis.figures import IN_DOUBT, Figures, Group
 from layertrack.analysis.measure import Measured
 from layertrack.analysis.typical import order_in
-from layertrack.evidence.model import Pass, short_name
-from layertrack.report.figure_keys import Report
+from layertrack.evidence.model import Pass
+from layertrack.kernel_names import short_name
+from layertrack.report.blocks import Report
 from layertrack.trace.index import TraceIndex
 
 _MOST_OWN_TIMES = 200_000  # about 1.5 MB of JSON

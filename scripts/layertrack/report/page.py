@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from layertrack.report.blocks import Answer, Report
 from layertrack.report.page_parts.markup import document, tag
-from layertrack.report.page_parts.older import with_current_keys
-from layertrack.report.page_parts.summary import render_summary, summary_style
+from layertrack.report.page_parts.summary import render_answer, summary_style
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
-def render_page(report: dict[str, Any]) -> str:
+def render_page(answer: Answer, report: Report | None = None) -> str:
     return document(
-        title=f"Layers of {report['source_file']}",
+        title=answer.title,
         head=[tag("meta", http_equiv="Content-Security-Policy", content=_POLICY), summary_style()],
-        body=[render_summary(with_current_keys(report))],
+        body=[render_answer(answer, report)],
     )

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from layertrack.analysis.figures import Figures
-from layertrack.evidence.model import LeftOut, short_name
+from layertrack.evidence.model import LeftOut
+from layertrack.kernel_names import short_name
 from layertrack.trace.index import Gpu, TraceIndex
 from layertrack.trace.places import PROVENANCE
 from layertrack.view.lanes import hidden_on_own_stream
@@ -55,13 +56,11 @@ def result_of(
 
 def _notes(index: TraceIndex) -> Iterator[str]:
     yield from index.notes
-    if index.layout.damage:
-        yield f"Partial result: {index.layout.damage}. Only the whole events before that were used."
     for gpu in index.gpus:
         if gpu.implausible:
             yield (
                 f"GPU {gpu.pid}: events with impossible times ({len(gpu.implausible):,}, such as "
-                f"{short_name(gpu.implausible[0].name, 48)}) are kept, but are in no guide or lane."
+                f"{short_name(gpu.implausible[0].name)}) are kept, but are in no guide or lane."
             )
     if PROVENANCE in index.categories:
         yield "The input is a compact view already, so the streams counted here are its lanes."

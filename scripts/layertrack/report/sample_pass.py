@@ -5,8 +5,9 @@ from __future__ import annotations
 from bisect import bisect_left
 
 from layertrack.analysis.own_time import start_of
-from layertrack.evidence.model import Pass, short_name
-from layertrack.report.figure_keys import Report
+from layertrack.evidence.model import Pass
+from layertrack.kernel_names import short_name
+from layertrack.report.blocks import Report
 from layertrack.report.result import Result
 from layertrack.trace.index import GpuEvent, RowId
 from layertrack.view.rows import lane_name

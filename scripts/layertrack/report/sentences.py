@@ -1,31 +1,48 @@
-"""What is said about the figures. The terminal, the Markdown, the page and the viewer all take it from here."""
+"""What is said about the layers' figures."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from math import ceil
 
 from layertrack.analysis.budget import Coverage, Work
 from layertrack.analysis.figures import Figures, Group, Kind
-from layertrack.analysis.names import brief, distinct_briefs
-from layertrack.analysis.outliers import Outlier, own_time_ns
-from layertrack.analysis.parts import ATTENTION, INFERRED, MLP, UNKNOWN
-from layertrack.analysis.stalls import Stall
+from layertrack.analysis.outliers import IDLE, Outlier
+from layertrack.analysis.parts import UNKNOWN
+from layertrack.analysis.stalls import Recurring, Stall
 from layertrack.analysis.typical import Typical
-from layertrack.evidence.model import EXACT_METHODS, UNKNOWN_PHASE
+from layertrack.evidence.model import EXACT_METHODS, UNKNOWN_PHASE, Pass
+from layertrack.kernel_names import short_name, short_names
+from layertrack.report.blocks import Caveat, Sentence
 from layertrack.report.label_sentences import has_directions
+from layertrack.report.steps import cause_clause
+from layertrack.report.typical import PART_NAMES as PART_NAMES
+from layertrack.report.typical import PARTS_SOURCES as PARTS_SOURCES
 from layertrack.report.words import capitalised, counted, lasting, percent, ranges
 
-PART_NAMES = {ATTENTION: "attention", MLP: "MLP", UNKNOWN: "unknown"}
-PARTS_SOURCES = {
-    "scopes": "Parts are from the model's own scopes.",
-    "reference": "Parts are from the reference trace's scopes.",
-    INFERRED: "Parts are inferred from the kernels' order and names.",
-    UNKNOWN: "Nothing shows where attention ends and the MLP begins.",
-}
+HOST_TIME = Caveat("host time", "these figures say nothing of a GPU.")
 _FEW_PERCENT = 0.05
 _WORTH_SAYING = 0.01  # of the whole that it is part of
+
+
+def group_titles(figures: Figures) -> list[str]:
+    """One for each group, and no two alike."""
+    titles = [group_title(group, figures) for group in figures.groups]
+    for mark in (_layers_mark, _pass_mark):
+        marked = [title + mark(group) for title, group in zip(titles, figures.groups, strict=True)]
+        before, after = Counter(titles), Counter(marked)
+        titles = [new if after[new] < before[old] else old for old, new in zip(titles, marked, strict=True)]
+    counts = Counter(titles)
+    return [title + f" (group {number})" * (counts[title] > 1) for number, title in enumerate(titles)]
+
+
+def _layers_mark(group: Group) -> str:
+    return f" of {ranges(sorted(layer.layer_id for layer in group.first.layers))}"
+
+
+def _pass_mark(group: Group) -> str:
+    return f" (from pass {group.first.index})" if len(group.passes) > 1 else f" (pass {group.first.index})"
 
 
 def group_title(group: Group, figures: Figures) -> str:
@@ -47,25 +64,29 @@ def group_words(group: Group, figures: Figures) -> list[str]:
 
 
 def exactness(group: Group) -> str:
-    first = group.first
     doubts = f" Left out: {counted(group.doubts, 'guide')} in doubt." if group.doubts else ""
-    if first.host_thread:
-        return f"Host time: these figures say nothing of a GPU.{doubts}"
-    if first.method == "anchor":
-        return f"Anchor to anchor: these intervals are not layer latencies.{doubts}"
-    if first.method in EXACT_METHODS:
-        return doubts.strip() or "Exact: each kernel's layer is known."
-    uncertain = max(found.uncertain_kernels for found in group.passes)
-    slack = f"up to {counted(uncertain, 'kernel')}" if uncertain else "a kernel"
-    return f"Inferred boundaries: {slack} at a layer's edge may be its neighbour's.{doubts}"
+    caveat = method_caveat(group.passes)
+    return f"{caveat.sentence}{doubts}" if caveat else doubts.strip() or "Exact: each kernel's layer is known."
+
+
+def method_caveat(passes: list[Pass]) -> Caveat | None:
+    """`passes` are of one method."""
+    if passes[0].host_thread:
+        return HOST_TIME
+    if passes[0].method == "anchor":
+        return Caveat("anchor to anchor", "these intervals are not layer latencies.")
+    if passes[0].method in EXACT_METHODS:
+        return None
+    uncertain = max(found.uncertain_kernels for found in passes)
+    slack = f"up to {uncertain:,} kernels" if uncertain > 1 else "a kernel"
+    return Caveat("inferred boundaries", f"{slack} at a layer's edge may be its neighbour's.")
 
 
 def budget_sentence(group: Group) -> str:
     if not group.layers:
         return "every guide is in doubt."
     if not (step := group.step):
-        why = "" if group.first.host_thread else " A step's length is unknown without the next pass."
-        return f"the layers take {_with_idle(group.layers_ns, group.layers_idle_ns)}.{why}"
+        return layers_sentence(group)
     mostly = " Most of the step lies outside these layers." if 2 * step.layers_ns < step.total_ns else ""
     doubts = " Every step holds a guide in doubt, so only the total is sure." * step.has_doubts
     return (
@@ -74,40 +95,46 @@ def budget_sentence(group: Group) -> str:
     )
 
 
+def layers_sentence(group: Group) -> str:
+    if not group.layers:
+        return budget_sentence(group)
+    if not (step := group.step):
+        return f"the layers take {_with_idle(group.layers_ns, group.layers_idle_ns)}."
+    share = percent(step.layers_ns / (step.total_ns or 1))
+    return f"the layers take {_with_idle(step.layers_ns, step.layers_idle_ns)}, {share} of a step."
+
+
 def _with_idle(time_ns: int, idle_ns: int) -> str:
     return lasting(time_ns) + f" ({lasting(idle_ns)} of it idle)" * (idle_ns > _FEW_PERCENT * time_ns)
 
 
 def work_name(work: Work) -> str:
+    if work.is_stage:
+        return f"the {work.name} stage"
     if work.direction is None:
-        return brief(work.name)
+        return short_name(work.name)
     return f"the {work.direction} layers of {work.name[:60]}".removesuffix(" of layers")
 
 
-def largest_work(outside: list[Work], most: int) -> str:
+def largest_work(opening: str, outside: list[Work], most: int) -> list[Sentence]:
     floor_ns = _WORTH_SAYING * sum(work.own_ns for work in outside)
-    return "; ".join(
-        f"{work_name(work)} {lasting(work.own_ns)}" + f" ({work.launches:,} launches)" * _is_repeated(work)
-        for work in outside[:most]
-        if work.own_ns > floor_ns
+    named = [work for work in outside[:most] if work.own_ns > floor_ns]
+    names = short_names(work.name for work in named if _is_kernel(work))
+    listed = "; ".join(
+        f"{names[work.name] if _is_kernel(work) else work_name(work)} {lasting(work.own_ns)}"
+        + f" ({work.launches:,} launches)" * (work.launches > 1 and _is_kernel(work))
+        for work in named
     )
+    return [Sentence(f"{opening}: {listed}.", names, "item")] if named else []
 
 
-def kernels_in(outside: list[Work]) -> list[str]:
-    return [work_name(work) for work in outside[:8] if work.direction is None]
-
-
-def _is_repeated(work: Work) -> bool:
-    return work.launches > 1 and work.direction is None
+def _is_kernel(work: Work) -> bool:
+    return work.direction is None and not work.is_stage
 
 
 def coverage_sentence(coverage: Coverage, figures: Figures) -> str:
     gpu = f"GPU {coverage.pid}" if len(figures.coverage) > 1 else "the GPU"
-    idle = percent(1 - coverage.busy_ns / coverage.span_ns if coverage.span_ns else 0)
-    return (
-        f"The guides cover {percent(coverage.share)} of the {lasting(coverage.busy_ns)} in which {gpu} works. "
-        f"It is idle for {idle} of the {lasting(coverage.span_ns)} from its first kernel to its last."
-    )
+    return f"The guides cover {percent(coverage.share)} of the {lasting(coverage.busy_ns)} in which {gpu} works."
 
 
 def kind_title(kind: Kind) -> str:
@@ -129,62 +156,76 @@ def layer_sentence(typical: Typical) -> str:
     return text
 
 
-def verdict(group: Group) -> str:
+def verdict(group: Group) -> Sentence:
+    is_open = group.kinds and not group.outliers and (group.widest_share is None or group.widest_share > _FEW_PERCENT)
+    slowest = _slowest(group) if is_open else Sentence("")
+    return slowest._replace(text=f"{_standing(group)} {slowest.text}".rstrip(), style="item")
+
+
+def _standing(group: Group) -> str:
     if group.first.method == "anchor" and not group.kinds:
         return "Layers were not compared: the intervals differ in their kernels, and each may span two layers."
     if not group.kinds:
         return "Layers were not compared: every guide is in doubt."
     if group.widest_share is None:
-        return f"Layers were not compared: no kind has three of them. {_slowest(group)}"
-    whole = all(kind.is_comparable for kind in group.kinds)
-    opening = "" if whole else "in kinds of three or more, "
-    widest = f"{max(ceil(100 * group.widest_share), 1)}%"
+        return "Layers were not compared: no kind has three of them."
+    opening = "no layer" if all(kind.is_comparable for kind in group.kinds) else "in kinds of three or more, no layer"
     if group.widest_share <= _FEW_PERCENT:
-        within = f"all layers are within {widest} of their kind's {_clock(group)}"
-        return capitalised(f"{opening}{within}, so no one layer is the problem.")
+        widest = max(ceil(100 * group.widest_share), 1)
+        return capitalised(f"{opening} stands out: each is within {widest}% of its kind's {_clock(group)}.")
     if not group.outliers:
-        differ = f"layers differ from their kind's {_clock(group)} by up to {widest}"
-        return capitalised(f"{opening}{differ}, but none is slower by enough to stand out. {_slowest(group)}")
+        return capitalised(f"{opening} stands out from its kind.")
     count = len(group.outliers)
     return f"{counted(count, 'layer')} {'stands out from its' if count == 1 else 'stand out from their'} kind."
 
 
-def _slowest(group: Group) -> str:
-    times_ns = {layer_id: own_time_ns(group.layers[layer_id]) for layer_id in group.kind_of}
-    slowest = max(times_ns, key=times_ns.__getitem__)
-    kind = f" (kind {group.letter_of(slowest)})" * (len(group.kinds) > 1)
-    text = f"The slowest is L{slowest}{kind}, with {lasting(times_ns[slowest])} of {_clock(group)}"
-    row = next(row for row in group.layers[slowest] if row.busy_ns == times_ns[slowest])
-    if not (kernels_ns := row.own_by_name_ns()):
-        return f"{text}."
-    longest = max(kernels_ns, key=kernels_ns.__getitem__)
-    return f"{text}; {distinct_briefs(kernels_ns)[longest]} takes {lasting(kernels_ns[longest])} of it."
+def _slowest(group: Group) -> Sentence:
+    slowest = max(group.kind_of, key=lambda layer_id: group.medians[layer_id].time_ns)
+    text, names = f"The slowest is L{slowest}, at {lasting(group.medians[slowest].time_ns)}", {}
+    if (difference := group.difference(slowest)) and difference.nature:
+        names = _name_in(group.kind_of[slowest], difference.kernel)
+        cause = "idle time" if difference.nature == IDLE else "".join(names.values())
+        text += f"; {cause} adds {lasting(difference.added_ns)}"
+    return Sentence(f"{text}.", names, layer_id=slowest)
+
+
+def _name_in(kind: Kind, kernel: str | None) -> dict[str, str]:
+    """Shortened as in the kind's table."""
+    return {kernel: short_names([*kind.typical.make_up.names, kernel])[kernel]} if kernel else {}
 
 
 def _clock(group: Group) -> str:
     return "host time" if group.first.host_thread else "GPU time"
 
 
-def outlier_sentence(outlier: Outlier, group: Group) -> str:
+def outlier_sentence(outlier: Outlier, group: Group) -> Sentence:
     held = f"in {outlier.passes} of {outlier.of_passes} passes" if outlier.of_passes > 1 else "in the only pass"
     text = f"L{outlier.layer_id} takes {outlier.ratio:.2f}x its kind (+{lasting(outlier.excess_ns)}) {held}"
-    if outlier.cause is None:
-        return f"{text}."
-    wait = ", which may be a wait for another GPU" if outlier.is_communication else ""
-    cause = distinct_briefs([*group.kind_of[outlier.layer_id].typical.make_up.names, outlier.cause])[outlier.cause]
-    return f"{text}; {cause} adds {lasting(outlier.cause_excess_ns)}{wait}."
+    names = _name_in(group.kind_of[outlier.layer_id], outlier.cause)
+    if cause := outlier.cause:
+        wait = ", which may be a wait for another GPU" if outlier.is_communication else ""
+        text += f"; {names[cause]} adds {lasting(outlier.cause_excess_ns)}{wait}"
+    return Sentence(f"{text}.", names, "item", outlier.layer_id)
 
 
 def stall_sentence(stall: Stall) -> str:
+    return f"{'Warm-up' if stall.is_warm_up else 'Stall'}: {stall_clause(stall)}"
+
+
+def stall_clause(stall: Stall) -> str:
     where = f"L{stall.row.layer_id} of pass {stall.row.guide.source.index}"
-    call = f"while the host is in {stall.host_call[:60]}" if stall.host_call else "and no runtime call covers the wait"
-    return (
-        f"{'Warm-up' if stall.is_warm_up else 'Stall'}: the GPU idles {lasting(stall.idle_ns)} at {where} "
-        f"(usually {lasting(stall.usual_ns)}), {call}."
-    )
+    why = f", {cause_clause(stall.cause)}" if stall.cause else ""
+    return f"the GPU idles {lasting(stall.idle_ns)} at {where} (usually {lasting(stall.usual_ns)}){why}."
 
 
-def stall_sentences(group: Group) -> Iterator[str]:
+def recurring_sentence(wait: Recurring) -> Sentence:
+    when = "every pass" if wait.passes == wait.of_passes else f"{wait.passes} of {wait.of_passes} passes"
+    idles = f"{lasting(wait.idle_ns)} at {ranges(wait.layer_ids)} (other layers: {lasting(wait.usual_ns)})"
+    why = f", {cause_clause(wait.cause)}" if wait.cause else ""
+    return Sentence(f"In {when} the GPU idles {idles}{why}.", {}, "item", wait.layer_ids[0])
+
+
+def stall_sentences(group: Group) -> Iterator[Sentence]:
     """The worst first, with like stalls in one sentence."""
     alike: defaultdict[tuple[bool, str | None], list[Stall]] = defaultdict(list)
     for stall in sorted(group.stalls, key=lambda stall: -stall.idle_ns):
@@ -193,4 +234,5 @@ def stall_sentences(group: Group) -> Iterator[str]:
         passes = counted(len({stall.row.guide.source for stall in others}), "pass")
         layers = ranges(sorted({stall.row.layer_id for stall in others})) if others else ""
         total = lasting(sum(stall.idle_ns for stall in others))
-        yield stall_sentence(worst) + f" {len(others):,} more like it: {total} at {layers}, in {passes}." * bool(others)
+        like = f" {len(others):,} more like it: {total} at {layers}, in {passes}." * bool(others)
+        yield Sentence(stall_sentence(worst) + like, {}, "item", worst.row.layer_id, worst.row.guide.source.index)

@@ -20,7 +20,7 @@ def text_lines(blocks: Iterable[Block]) -> list[str]:
 
 def _lines(block: Block) -> Iterator[str]:
     if isinstance(block, Heading):
-        yield from _wrapped(f"{block.text}:", "")
+        yield from _wrapped(block.text + ("." if ": " in block.text else ":"), "")
     elif isinstance(block, Sentence):
         yield from _wrapped(block.text, "" if block.style == "plain" else "  ")
     elif isinstance(block, Table) and block.rows:

@@ -9,14 +9,15 @@ from itertools import pairwise
 NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
-def duration(time_us: float) -> str:
-    if abs(time_us) >= 10**6:
-        return f"{time_us / 10**6:,.2f} s"
-    return f"{time_us / 1000:,.2f} ms" if abs(time_us) >= 1000 else f"{round(time_us, 1) + 0:.1f} us"
-
-
 def lasting(time_ns: float) -> str:
-    return duration(time_ns / 1000)
+    for unit, size_ns in (("s", 10**9), ("ms", 10**6)):
+        if abs(time_ns) >= 0.99995 * size_ns:
+            return f"{time_ns / size_ns:,.2f} {unit}"
+    return f"{round(time_ns / 1000, 1) + 0:.1f} us"
+
+
+def duration(time_us: float) -> str:
+    return lasting(time_us * 1000)
 
 
 def us(time_ns: float) -> float:
@@ -51,8 +52,9 @@ def printable(text: str) -> str:
 
 
 def typeset(text: str) -> str:
-    """With the signs that a terminal may lack."""
-    return re.sub(r"(?<=\d) us\b", " µs", text).replace(" -> ", " → ")
+    """With the signs that a terminal may lack, and each unit kept beside its number."""
+    text = re.sub(r"(?<=\d) us\b| us$", " µs", text).replace(" -> ", " → ")
+    return re.sub(r"(?<=\d) (?=[µm]?s\b)", NO_BREAK, text)
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:

@@ -10,19 +10,9 @@ from bisect import bisect_right
 from statistics import median
 
 from layertrack.analysis.outliers import FEWEST_TO_COMPARE
-from layertrack.report.page_parts.markup import (
-    Child,
-    Html,
-    cells,
-    clip,
-    duration,
-    hint,
-    join,
-    omitted,
-    percent,
-    table,
-    tag,
-)
+from layertrack.report.blocks import Table
+from layertrack.report.page_parts.drawing import render_table
+from layertrack.report.page_parts.markup import Child, Html, clip, duration, join, omitted, percent, tag
 from layertrack.report.page_parts.passes import Pass, Record
 from layertrack.report.words import ranges
 
@@ -36,12 +26,9 @@ _WARM = 1.15
 _HEAT_STEPS = (0.7, 0.87, _WARM, 1.3, 1.5, 2.0)
 
 
-def kind_colours(group: Record) -> dict[str, str]:
-    return {kind["kind"]: f"k{place}" for place, kind in enumerate(group["kinds"][:_MAX_KINDS])}
-
-
 def render_charts(group: Record, passes: list[Pass], stalls: list[Record], max_cells: int) -> Html:
-    layers, colours = group["layers"][:MAX_LAYERS], kind_colours(group)
+    layers = group["layers"][:MAX_LAYERS]
+    colours = {kind["kind"]: f"k{place}" for place, kind in enumerate(group["kinds"][:_MAX_KINDS])}
     if not layers:
         return Html()
     return join(
@@ -77,7 +64,7 @@ def _bar_chart(group: Record, layers: list[Record], colours: dict[str, str]) -> 
     if group["passes"] > 1:
         caption = f"Median wall time of {group['passes']:,} passes, with its range"
         caption += ", cut at the top." if longest_us > top_us else "."
-    if any(layer["median_idle_us"] > top_us / 100 for layer in layers):
+    if any(layer["median_own_idle_us"] > top_us / 100 for layer in layers):
         caption += " The faint part is GPU idle time."
     return tag(
         "figure",
@@ -89,7 +76,7 @@ def _bar_chart(group: Record, layers: list[Record], colours: dict[str, str]) -> 
 
 def _bar(layer: Record, top_us: float, colour: str, is_outlier: bool) -> Html:
     wall_us, low_us, high_us = layer["median_wall_us"], layer["min_wall_us"], layer["max_wall_us"]
-    fill = tag("i", style=f"height:{percent(wall_us, top_us)};--idle:{percent(layer['median_idle_us'], wall_us)}")
+    fill = tag("i", style=f"height:{percent(wall_us, top_us)};--idle:{percent(layer['median_own_idle_us'], wall_us)}")
     whisker = tag("u", style=f"bottom:{percent(low_us, top_us)};top:{percent(top_us - high_us, top_us)}")
     return tag(
         "div",
@@ -200,21 +187,10 @@ def _layer_table(layers: list[Record]) -> Html:
         "Wall": "median_wall_us",
         "Fastest": "min_wall_us",
         "Slowest": "max_wall_us",
-        "Kernels": "median_kernel_us",
-        "Idle": "median_idle_us",
+        "Kernels, summed": "median_kernel_us",
+        "Idle": "median_own_idle_us",
         "Communication": "median_communication_us",
     }
-    rows = (
-        tag(
-            "tr",
-            cells(f"L{layer['layer_id']}", clip(layer["kind"]), *(duration(layer[key]) for key in columns.values())),
-            data_layer=layer["layer_id"],
-        )
-        for layer in layers
-    )
-    return tag(
-        "details",
-        tag("summary", "Layer table"),
-        hint("Medians across passes. Kernel time is a sum, so it exceeds wall time where kernels overlap."),
-        table(["Layer", "Kind", *columns], rows, class_="numbers"),
-    )
+    rows = [[f"L{one['layer_id']}", one["kind"], *(duration(one[key]) for key in columns.values())] for one in layers]
+    table = Table(["Layer", "Kind", *columns], "<<" + ">" * len(columns), rows, folded="Each layer's medians")
+    return render_table(table, layer_ids=[layer["layer_id"] for layer in layers])

@@ -7,14 +7,14 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from layertrack.report.words import capitalised
+from layertrack.report.words import lasting, typeset
 
 _VOID = frozenset({"input", "link", "meta"})
 # Direction overrides reorder the text around a name, and a lone surrogate cannot be written as UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_UNIT = re.compile(r"(?<=\d) (us|ms|s)\b")
 _LONGEST_TEXT = 900
 _LONGEST_NAME = 200
+ROLES = ("gemm", "attention", "experts", "norm", "communication", "other", "idle")  # the style sheet colours these
 
 
 class Html(str):
@@ -66,19 +66,6 @@ def document(title: str, head: Sequence[Html], body: Sequence[Html]) -> str:
     return "<!doctype html>\n" + tag("html", tag("head", common, head), tag("body", body), lang="en") + "\n"
 
 
-def table(headings: Sequence[str], rows: Iterable[Html], class_: str = "") -> Html:
-    heading_row = tag("tr", (tag("th", heading, scope="col") for heading in headings))
-    return tag("div", tag("table", tag("thead", heading_row), tag("tbody", rows), class_=class_), class_="scrolls")
-
-
-def cells(*values: Child) -> Html:
-    return join(tag("td", value) for value in values)
-
-
-def section_heading(title: str, *facts: str | None) -> Html:
-    return tag("h2", tag("span", title), " ", tag("small", " · ".join(filter(None, facts))))
-
-
 def hint(*children: Child) -> Html:
     return tag("p", children, class_="hint")
 
@@ -97,25 +84,12 @@ def kernel(short_name: str, whole_name: str | None = None) -> Html:
     return tag("details", tag("summary", short), tag("code", Html(_escape(whole_name))), class_="name")
 
 
-def typeset(text: str) -> str:
-    """The report's words are in ASCII for the terminal's sake. Here a unit is µs, and stays beside its number."""
-    return _UNIT.sub(lambda unit: "\N{NO-BREAK SPACE}" + unit[1].replace("u", "µ"), text)
-
-
-def sentence(text: str) -> str:
-    return capitalised(typeset(text))
-
-
 def duration(time_us: float) -> str:
-    for unit, size_us in (("s", 1e6), ("ms", 1e3)):
-        if abs(time_us) >= size_us * 0.9995:
-            return f"{_three_digits(time_us / size_us)} {unit}"
-    return f"{_three_digits(time_us)} µs" if time_us else "0"
+    return typeset(lasting(1000 * time_us))
 
 
-def _three_digits(value: float) -> str:
-    decimals = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
-    return f"{value:,.{decimals}f}"
+def role_class(role: str) -> str:
+    return f"role-{role if role in ROLES else 'other'}"
 
 
 def percent(part: float, whole: float) -> str:

@@ -4,18 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from layertrack.analysis.names import distinct_briefs
-from layertrack.evidence.model import short_name
-from layertrack.report.page_parts.markup import (
-    Html,
-    clip,
-    duration,
-    hint,
-    join,
-    kernel,
-    percent,
-    tag,
-)
+from layertrack.kernel_names import short_name
+from layertrack.report.page_parts.markup import Html, clip, duration, hint, join, kernel, percent, tag
 from layertrack.report.page_parts.passes import Pass, Record
 from layertrack.report.words import counted
 
@@ -81,8 +71,7 @@ def _kernels(names: list[str], whole_names: list[str]) -> list[Html]:
     wholes = defaultdict(list)
     for whole in whole_names:
         wholes[short_name(whole)].append(whole)
-    briefs = distinct_briefs(wholes[name][0] for name in names if wholes[name])
-    return [kernel(briefs[own[0]], "\n\n".join(own)) if (own := wholes[name]) else kernel(name) for name in names]
+    return [kernel(name, "\n\n".join(wholes[name]) or None) for name in names]
 
 
 def _lanes_to_draw(sample: Record) -> list[tuple[str, list[Slice]]]:
