@@ -54,7 +54,7 @@ class LikeSteps(NamedTuple):
 
     @property
     def totals_ns(self) -> list[int]:
-        return sorted(span.length_ns for span in self.measured)
+        return sorted(map(self.ledger.time_in, self.measured))
 
 
 class Work(NamedTuple):

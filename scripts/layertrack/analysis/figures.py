@@ -161,6 +161,9 @@ def _group(
         if not row.guide.layer.doubt:
             sound[row.layer_id].append(row)
     layers = dict(sorted(sound.items()))
+    ledger = guides[0].ledger
+    if waiting := {ledger.guide_of[place] for place in ledger.start_waits_ns}:
+        layers = {at: [row for row in rows if row.guide not in waiting] or rows for at, rows in layers.items()}
     medians = {layer_id: medians_of(rows) for layer_id, rows in layers.items()}
     kinds = [
         _kind(letter, {layer_id: layers[layer_id] for layer_id in layer_ids}, medians, splitter)
@@ -176,7 +179,7 @@ def _group(
         kinds,
         {layer_id: kind for kind in kinds for layer_id in kind.layers},
         Counter(name for kind in kinds for name in kind.typical.make_up.kernel_counts),
-        len(guides) - sum(map(len, layers.values())),
+        len(guides) - sum(map(len, sound.values())),
         sum(row.time_ns for row in guides),
         step,
         steps,

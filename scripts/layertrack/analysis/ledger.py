@@ -22,8 +22,9 @@ from operator import attrgetter, sub
 from typing import NamedTuple, Protocol
 
 from layertrack.analysis.own_time import OwnTime, end_of, name_of, start_of
+from layertrack.analysis.start_waits import start_waits_ns
 from layertrack.evidence.model import Pass
-from layertrack.evidence.names import is_communication
+from layertrack.evidence.names import is_communication, waits_for_ranks
 from layertrack.evidence.steps.timeline import STAGES, Step, Timeline
 from layertrack.trace.index import Gpu, GpuEvent, RowId
 from layertrack.view.guides import Guide, GuideRow, StageSlice
@@ -74,9 +75,10 @@ class Ledger:
         self, gpu: Gpu, rows: list[GuideRow], timeline: Timeline, also_communication: re.Pattern[str] | None = None
     ) -> None:
         self.pid, self.work, self.rows = gpu.pid, gpu.work, rows
-        self.steps, self.notes, self._stages = timeline.steps, timeline.notes, timeline.stage_of
+        self.steps, self.notes, self._stages = list(timeline.steps), timeline.notes, timeline.stage_of
         self.starts_ns: list[int] = list(map(start_of, self.work))
-        self.communication = {n for n in set(map(name_of, self.work)) if is_communication(n, also_communication)}
+        names = set(map(name_of, self.work))
+        self.communication = {name for name in names if is_communication(name, also_communication)}
         self.guide_of: list[Guide | None] = [None] * len(self.work)
         self.places_of = {guide: self._enter(guide) for row in rows for guide in row.guides}
         self.crowded: set[Pass] = set()  # passes that ran together with another, and may have given way to it
@@ -84,6 +86,9 @@ class Ledger:
         cuts_ns = sorted({time_ns for span in self._spans.values() for time_ns in span})
         charged = OwnTime(self.work, self.starts_ns, self._ranks, cuts_ns)
         self.own_ns, self._idle_until_ns, self._carried_ns = charged.own_ns, charged.idle_until_ns, charged.carried_ns
+        self.start_waits_ns: dict[int, int] = {}  # by place: time that is in no figure
+        if self.steps and (waiting := {name for name in names if waits_for_ranks(name, also_communication)}):
+            self._set_aside(start_waits_ns(self.work, self.own_ns, waiting, self.steps[0].places.stop))
 
     def stage_at(self, place: int) -> str:
         return STAGES[self._stages[place]]
@@ -104,7 +109,13 @@ class Ledger:
 
     def whole(self) -> Span:
         """From the GPU's first work to the end of its last."""
-        return Span(self.starts_ns[0], self.starts_ns[0] + sum(self.own_ns) + self._idle_until_ns[-1])
+        length_ns = sum(self.own_ns) + self._idle_until_ns[-1] + sum(self.start_waits_ns.values())
+        return Span(self.starts_ns[0], self.starts_ns[0] + length_ns)
+
+    def time_in(self, stretch: Stretch) -> int:
+        """Its length, without a wait for another rank's profiler."""
+        waits_ns = (ns for at, ns in self.start_waits_ns.items() if at in self.places_in(stretch))
+        return stretch.end_ns - stretch.start_ns - sum(waits_ns)
 
     def outside_steps_ns(self) -> int:
         return self.whole().length_ns - sum(span.length_ns for span in self._spans.values())
@@ -191,6 +202,13 @@ class Ledger:
         if after and (after.start_ns < gap.end_ns or (before and before.source is after.source)):
             return after
         return before if before and before.end_ns >= gap.end_ns else None
+
+    def _set_aside(self, waits_ns: dict[int, int]) -> None:
+        self.start_waits_ns = waits_ns
+        for place, wait_ns in waits_ns.items():
+            self.own_ns[place] -= wait_ns
+            if place in self.steps[0].places:
+                self.steps[0] = self.steps[0]._replace(end_ns=None, why_unknown="it waits for another rank to start")
 
     def _span(self, step: Step) -> Span:
         if step.end_ns is not None:

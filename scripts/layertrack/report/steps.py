@@ -197,6 +197,12 @@ def _caveats(figures: Figures) -> Iterator[Caveat]:
     lost = Counter(step.why_unknown for ledger in figures.ledgers.values() for step in ledger.steps if step.is_lost)
     for why, count in lost.most_common(2):
         yield Caveat("lost records", f"the length of {counted(count, 'step')} is unknown, since {why}.")
+    if wait_ns := max((sum(ledger.start_waits_ns.values()) for ledger in figures.ledgers.values()), default=0):
+        yield Caveat(
+            "start wait",
+            f"the first collective waits {lasting(wait_ns)}, as for another rank's profiler to start. "
+            "That is in no step and no own time.",
+        )
 
 
 def _keys(like: LikeSteps, figures: Figures) -> Report:

@@ -9,7 +9,8 @@ from itertools import filterfalse
 from operator import attrgetter
 
 from layertrack.errors import Refusal
-from layertrack.evidence.model import is_communication, short_name
+from layertrack.evidence.names import is_communication
+from layertrack.kernel_names import short_name
 from layertrack.trace.index import Gpu, GpuEvent, RowId, TraceIndex
 from layertrack.trace.times import microsecond_text
 
