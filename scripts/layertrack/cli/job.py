@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from layertrack.cli.console import Progress
 from layertrack.errors import LayerTrackError, NotAWorkerTrace
-from layertrack.report.blocks import Report, Sentence
+from layertrack.report.blocks import Answer, Report, Sentence
 from layertrack.report.document import report_pieces
 from layertrack.report.text import text_lines
 from layertrack.trace.crop import Keep, crop
@@ -202,6 +202,14 @@ def _self_check(draft: Path, record: Record, progress: Progress) -> None:
         ) from None
 
 
+class Told(NamedTuple):
+    """What a trace's files were made from, in a form that can go to another process."""
+
+    answer: Answer
+    paths: dict[str, Path]  # by their keys in --json
+    report: Report | None  # only where a page needs it
+
+
 @dataclass
 class Outcome:
     """What a command has to say, in both forms."""
@@ -209,3 +217,4 @@ class Outcome:
     lines: list[str]
     summary: Report
     exit_code: int = 0
+    told: Told | None = None  # for a trace in a folder

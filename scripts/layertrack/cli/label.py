@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from layertrack.cli.console import Progress, say_lines
 from layertrack.cli.interim import comparison_topic, operator_topics, rank_topic
-from layertrack.cli.job import Outcome, about, head_start, open_trace, require_file, require_worker_trace
+from layertrack.cli.job import Outcome, Told, about, head_start, open_trace, require_file, require_worker_trace
 from layertrack.cli.measure import measure, step_topics
 from layertrack.cli.outputs import output_paths, require_free_names, write_outputs
 from layertrack.cli.request import depths_of, request_for
@@ -64,11 +64,15 @@ def label_with_ranks(
     with head_start(index, paths.get("output")):
         found = _examine(index, request, options)
     delivery = write_outputs(found.result, found.answer, request, found.report, options)
-    written = {} if options.check else {key: str(path) for key, path in paths.items()}
-    summary = summary_json(delivery.report, breakdown=options.breakdown) | written
+    paths, report = {} if options.check else paths, delivery.report
+    summary = summary_json(report, breakdown=options.breakdown) | {key: str(path) for key, path in paths.items()}
     room = (_ROOM_TO_COMPARE if options.compare else SCREEN) - len(delivery.lines)
     lines = summary_lines(found.answer, breakdown=options.breakdown, method=options.check, room=room)
-    return Outcome(lines + delivery.lines, summary, found.exit_code), found.ranks
+    outcome = Outcome(lines + delivery.lines, summary, found.exit_code)
+    if in_folder:
+        for_page = report | {"layers": list(report["layers"])} if "html" in paths else None
+        outcome.told = Told(found.answer._replace(notes=report["notes"]), paths, for_page)
+    return outcome, found.ranks
 
 
 def _open(options: argparse.Namespace) -> TraceIndex:

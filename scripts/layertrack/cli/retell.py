@@ -1,0 +1,35 @@
+"""Add a topic to the files of a trace in a folder: who waits for whom is known only when all have been written."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from layertrack.cli.job import Told
+from layertrack.cli.outputs import render
+from layertrack.report.blocks import Topic
+from layertrack.report.document import report_pieces
+from layertrack.report.stored import answer_keys
+
+
+def retell(told: Told, topic: Topic) -> None:
+    """Only files that this run has just written are replaced."""
+    topics = list(told.answer.topics)
+    topics.insert(next(at for at, one in enumerate(topics) if one.group is not None), topic)
+    answer = told.answer._replace(topics=topics)
+    if path := told.paths.get("report"):
+        _replace(path, report_pieces(json.loads(path.read_bytes()) | answer_keys(answer) | dict(topic.keys)))
+    for flag in told.paths.keys() & {"html", "markdown", "svg"}:
+        _replace(told.paths[flag], [render(flag, answer, told.report)])
+
+
+def _replace(path: Path, pieces: Iterable[str]) -> None:
+    with TemporaryDirectory(dir=path.parent, prefix=".") as folder:  # which only its owner can read
+        draft = Path(folder, path.name)
+        with draft.open("wb") as file:
+            file.writelines(piece.encode(errors="backslashreplace") for piece in pieces)
+        shutil.copymode(path, draft)
+        draft.replace(path)
