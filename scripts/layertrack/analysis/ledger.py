@@ -86,6 +86,7 @@ class Ledger:
         cuts_ns = sorted({time_ns for span in self._spans.values() for time_ns in span})
         charged = OwnTime(self.work, self.starts_ns, self._ranks, cuts_ns)
         self.own_ns, self._idle_until_ns, self._carried_ns = charged.own_ns, charged.idle_until_ns, charged.carried_ns
+        self._joined = charged.joined
         self.start_waits_ns: dict[int, int] = {}  # by place: time that is in no figure
         if self.steps and (waiting := {name for name in names if waits_for_ranks(name, also_communication)}):
             self._set_aside(start_waits_ns(self.work, self.own_ns, waiting, self.steps[0].places.stop))
@@ -133,6 +134,11 @@ class Ledger:
         if isinstance(places, range):
             return self.own_ns[places.start : places.stop]
         return [self.own_ns[place] for place in places]
+
+    def run_alone(self, places: Sequence[int]) -> bool:
+        """They follow one another, and nothing overlaps them: their own times are their durations."""
+        is_plain = isinstance(places, range) and not self.start_waits_ns
+        return is_plain and bool(places) and self._joined.find(1, places[0], places[-1] + 2) < 0
 
     def charges(self, stretch: Stretch) -> tuple[Sequence[int], Sequence[int]]:
         """Places, and their own times. An event that crosses a step's edge is shared; at other edges it is not."""

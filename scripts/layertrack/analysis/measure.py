@@ -9,7 +9,7 @@ from operator import sub
 from statistics import median, median_low
 from typing import NamedTuple
 
-from layertrack.analysis.ledger import Ledger
+from layertrack.analysis.ledger import Ledger, Span
 from layertrack.analysis.own_time import end_of, name_of, start_of
 from layertrack.evidence.model import Pass
 from layertrack.trace.index import GpuEvent
@@ -58,8 +58,9 @@ class Measured(NamedTuple):
     @property
     def other_work_ns(self) -> int:
         """GPU time that went to other work while the layer ran."""
-        lost_ns = self.wall_ns - self.busy_ns if self.guide.source in self.ledger.crowded else 0
-        return max(max(self.uncovered_ns, lost_ns) - self.idle_ns, 0)
+        if self.guide.source in self.ledger.crowded:
+            return max(self.uncovered_ns, self.wall_ns - self.busy_ns, self.idle_ns) - self.idle_ns
+        return self.uncovered_ns - self.idle_ns if self.places else 0
 
     @property
     def clock(self) -> Ledger:
@@ -133,28 +134,35 @@ def measure_row(row: GuideRow, ledger: Ledger) -> Passes:
     passes: Passes = {found: [] for found in row.passes}
     for guide in row.guides:
         places = ledger.places_of.get(guide, range(0))
-        events = ledger.events_at(places)
+        events, own_ns = ledger.events_at(places), ledger.own_at(places)
         make_up = make_ups.get(tuple(map(name_of, events)))
         if make_up is None:
             make_up = MakeUp(events, ledger.communication)
             make_ups[make_up.names] = make_up
-        earlier = passes[guide.source]
+        earlier, busy_ns = passes[guide.source], sum(own_ns)
         since_ns = earlier[-1].guide.end_ns if earlier and not earlier[-1].guide.layer.doubt else guide.start_ns
-        idle_until_ns = ledger.idle_until(guide.start_ns)
-        durations_ns = list(map(sub, map(end_of, events), map(start_of, events)))
+        if ledger.run_alone(places) and (guide.start_ns, guide.end_ns) == (events[0].start_ns, events[-1].end_ns):
+            durations_ns = own_ns  # by far the most common case, and it needs no search
+            idle_ns = uncovered_ns = guide.end_ns - guide.start_ns - busy_ns
+        else:
+            durations_ns = list(map(sub, map(end_of, events), map(start_of, events)))
+            idle_ns, uncovered_ns = ledger.idle_in(guide), _uncovered_ns(guide, events)
+        gap_ns = guide.start_ns - since_ns
+        if gap_ns and not (places and ledger.idle_before(places[0]) == gap_ns):
+            gap_ns = ledger.idle_in(Span(since_ns, guide.start_ns))
         earlier.append(
             Measured(
                 guide,
                 make_up,
                 ledger,
                 places,
-                guide.end_ns - guide.start_ns if row.host_thread else sum(ledger.own_at(places)),
-                ledger.idle_until(guide.end_ns) - idle_until_ns,
+                guide.end_ns - guide.start_ns if row.host_thread else busy_ns,
+                idle_ns,
                 since_ns,
-                idle_until_ns - ledger.idle_until(since_ns),
+                gap_ns,
                 sum(compress(durations_ns, make_up.is_kernel)),
                 sum(compress(durations_ns, make_up.is_communication)) if make_up.communicates else 0,
-                _uncovered_ns(guide, events),
+                uncovered_ns,
             )
         )
     return passes

@@ -45,11 +45,6 @@ class Outlier(NamedTuple):
     is_communication: bool
 
 
-def own_time_ns(rows: list[Measured]) -> int:
-    """The lower median, so that one slow pass of two is not taken for the rule."""
-    return median_low(row.busy_ns for row in rows)
-
-
 def widest_share(times_ns: Collection[int]) -> float:
     """How far from their median the farthest of these lies."""
     usual_ns = median(times_ns)

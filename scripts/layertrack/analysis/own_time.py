@@ -54,7 +54,7 @@ class OwnTime:
         self.own_ns = array("q")
         self.idle_until_ns = array("q")  # all the idle time before each event
         self.carried_ns: defaultdict[int, dict[int, int]] = defaultdict(dict)  # by cut, then place
-        self._joined = bytearray(len(work))  # the event starts while another runs
+        self.joined = bytearray(len(work))  # the event starts while another runs
         crossings = self._charge_first_started(starts_ns)
         at_cuts = self._chains(bisect_left(starts_ns, cut_ns) - 1 for cut_ns in cuts_ns if cut_ns > starts_ns[0])
         cut = {chain for chain in at_cuts if self._is_cut(chain)}
@@ -65,7 +65,7 @@ class OwnTime:
 
     def _charge_first_started(self, starts_ns: list[int]) -> Sequence[int]:
         """Returns the places at which an overlap goes from one stream to another."""
-        work, own_ns, joined, crossings = self._work, self.own_ns, self._joined, array("q")
+        work, own_ns, joined, crossings = self._work, self.own_ns, self.joined, array("q")
         charge, note_idle = own_ns.append, self.idle_until_ns.append
         idle_ns, busy_until_ns = 0, starts_ns[0] if work else 0
         for start_ns, end_ns in zip(starts_ns, map(end_of, work), strict=True):
@@ -91,9 +91,9 @@ class OwnTime:
         end = 0
         for place in places:
             if place >= end:
-                end = self._joined.find(0, place + 1)
-                end = len(self._joined) if end < 0 else end
-                yield range(self._joined.rfind(0, 0, place + 1), end)
+                end = self.joined.find(0, place + 1)
+                end = len(self.joined) if end < 0 else end
+                yield range(self.joined.rfind(0, 0, place + 1), end)
 
     def _is_cut(self, chain: range) -> bool:
         events = self._work[chain.start : chain.stop]

@@ -89,15 +89,17 @@ def _compact(
         *_side_rows("GPU events, bad times", gpu.implausible),
     ]
     tids = _fresh_tids(gpu.pid, taken, len(guide_rows) + len(moved_rows))
+    # Python frames can bear the GPU's pid, and their deep row would push the lanes out of sight.
+    shift = -tids[-1] - 1 if any(pid == gpu.pid for pid, _ in index.frame_rows) else 0
     for row, tid in zip(guide_rows, tids, strict=False):
-        _add_row(view, row, tid, tid, stripe)
+        _add_row(view, row, tid, tid + shift, stripe)
     passes = [found for row in guide_rows if isinstance(row, GuideRow) for found in row.passes]
     edits, exact = view.edits, [found for found in passes if found.method in EXACT_METHODS]
     sure = [layer for found in exact for layer in found.layers if not layer.doubt]
     layer_of = {event: layer.layer_id for layer in sure for event in layer.work}
     tid_of, flow_owners = {}, {owner for flows in gpu.flows_by_row for owner in flows.owners if owner}
     for (name, events), tid in zip(moved_rows, tids[len(guide_rows) :], strict=True):
-        edits.add_row(gpu.pid, tid, name, tid)
+        edits.add_row(gpu.pid, tid, name, tid + shift)
         edits.move(events, tid, layer_of)
         if flow_owners:
             tid_of.update(dict.fromkeys(flow_owners.intersection(events), tid))
@@ -147,14 +149,20 @@ def _add_row(view: View, row: AddedRow, tid: int, sort_index: int, stripe: bool)
 
 def _add_guides(edits: Edits, row: GuideRow, tid: int, stripe: bool) -> None:
     place, members = members_of(pid=row.pid, tid=tid), cache(_pass_members)
-    for guide in row.guides:
-        layer_id, of_pass = guide.layer.layer_id, members(guide.source, guide.layer.doubt)
+
+    @cache
+    def opening(layer_id: int) -> str:
         # Perfetto colours a slice by its name without digits, so a trailing space gives a second colour.
-        name = f'"cat":"{GUIDE_CATEGORY}","name":"L{layer_id}{" " * (stripe and layer_id % 2)}"'
-        edits.add_slice(guide.start_ns, guide.end_ns, name, place, f'"args":{{"layer_id":{layer_id},{of_pass}}}')
+        name = f"L{layer_id}{' ' * (stripe and layer_id % 2)}"
+        return f'"cat":"{GUIDE_CATEGORY}","name":"{name}",{place},"args":{{"layer_id":{layer_id}'
+
+    for guide in row.guides:
+        layer = guide.layer
+        edits.add_slice(guide.start_ns, guide.end_ns, opening(layer.layer_id), members(guide.source, layer.doubt))
 
 
 def _pass_members(found: Pass, doubt: str | None) -> str:
+    """The rest of a guide's args, and the brace that closes them."""
     args: dict[str, object] = {
         "pass_index": found.index,
         "stack": found.stack,
@@ -168,4 +176,4 @@ def _pass_members(found: Pass, doubt: str | None) -> str:
         args["time_base"] = "host"
     if found.method == "anchor":
         args["verification"] = found.verification
-    return members_of(**args)
+    return members_of(**args) + "}"
