@@ -19,6 +19,19 @@ _MANGLED_PIECE = re.compile(r"L[a-z]n?(\d+)E|DF\d+.|[ST][\dA-Z]{0,2}_|\d+E(?![a-
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _TILE = re.compile(r"[A-Za-z]*\d+x\d+(?:x\d+)*")
 _BOILERPLATE = re.compile(r"^_+|^kernel_cutlass_kernel_")
+# Triton's note on each argument: _fwd_kernel_0d1d2d3de4c
+_SPECIALISATION = re.compile(r"_0d1[\dcde]{6,}$")
+# CuTe joins a module's path to a class: flashinfernormkernelsrmsnormRMSNormKernel_object_at__tensorptrbf16gmem
+_CUTE_CLASS = re.compile(r"[a-z\d_]*([A-Z]\w*?)_object_at_")
+# triton_poi_fused__to_copy__unsafe_view_add_clone_mean_mul_2: most of these operators only move or reshape
+_FUSED = re.compile(r"(triton_[a-z]{3})_fused(_\w+)_(\d+)")
+_LAYOUT_OPERATOR = re.compile(
+    r"_+(?:to_copy|unsafe_view|view|clone|as_strided|expand|permute|transpose|select|slice|split|squeeze|unsqueeze"
+    r"|unbind|lift_fresh|native|fused)(?:_backward)?(?![a-z])"
+)
+# After the layouts and the number types: Cijk_Alik_Bljk_BBS_BH_Bias_HA_S_SAV_UserArgs_MT64x32x256
+_TENSILE_OPTIONS = re.compile(r"_BH_\w*")
+_WORD_END = re.compile(r"[_ ]|(?<=[a-z\d])[A-Z]")
 _PLAIN_NAMESPACES = ("at", "std", "c10", "at_cuda_detail", "_GLOBAL__N_1")
 # A name made of these alone only wraps another: vectorized_elementwise_kernel, cutlass::Kernel2, ck_tile::kentry
 _WRAPPER_WORDS = frozenset(
@@ -119,10 +132,26 @@ def short_name(name: str) -> str:
 
 
 def _cut(text: str) -> str:
-    """Keep the start, and the tile size or the compiler's number that tells it from its kin."""
-    mark = _TILE.search(text) or (text.startswith("triton_") and re.search(r"_\d+$", text))
-    tail = mark[0][-_LONGEST_MARK:] if mark and mark.end() > WIDTH - 3 else ""
-    return f"{text[: WIDTH - 3 - len(tail)]}...{tail}"
+    """Keep whole words from the start, and the tile size or the compiler's number that tells it from its kin."""
+    text = _SPECIALISATION.sub("", text)
+    if wrapped := _CUTE_CLASS.match(text):
+        text = wrapped[1]
+    if len(text) <= WIDTH:
+        return text
+    head, tail, tile = text, "", _TILE.search(text)
+    if fused := _FUSED.fullmatch(text):
+        work = _LAYOUT_OPERATOR.sub("", fused[2]) or fused[2]
+        head, tail = "_".join([fused[1], *dict.fromkeys(filter(None, work.split("_")))]), fused[3]
+    elif tile and (tile.end() > WIDTH - 3 or text.startswith("Cijk_")):
+        head, tail = _TENSILE_OPTIONS.sub("", text[: tile.start()]), tile[0].removeprefix("tilesize")[-_LONGEST_MARK:]
+    return f"{_whole_words(head, WIDTH - 3 - len(tail))}...{tail}"
+
+
+def _whole_words(text: str, room: int) -> str:
+    if len(text := text.rstrip("_")) <= room:
+        return text
+    ends = [word.start() for word in _WORD_END.finditer(text, room // 2, room + 1)]
+    return text[: ends[-1] if ends else room].rstrip("_")
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
