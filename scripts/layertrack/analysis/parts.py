@@ -41,6 +41,7 @@ class Splitter:
     def __init__(self, index: TraceIndex, reference: TraceIndex | None) -> None:
         self._host = cache(partial(Host, index))  # only made if a layer has scopes
         self._reference = cache(partial(Host, reference)) if reference else None
+        self.reference = reference
         self._splits: dict[tuple[MakeUp, str], Split] = {}
 
     def split(self, row: Measured) -> Split:

@@ -53,6 +53,7 @@ class Typical(NamedTuple):
     idle_ns: int
     other_work_ns: int  # GPU time that went to other work while the layer ran
     model: Measured  # the guide whose kernels are the positions
+    middle: list[Measured]  # the guides whose mean the times are
 
     @property
     def wall_ns(self) -> int:
@@ -102,8 +103,9 @@ def typical_layer(rows: list[Measured], splitter: Splitter) -> Typical:
         round(len(rows) * len(samples) / len(ranked)),
         len(rows),
         _mean([row.idle_ns for row, _ in middle]),
-        _mean([max(row.uncovered_ns - row.idle_ns, 0) for row, _ in middle]),
+        _mean([row.other_work_ns for row, _ in middle]),
         model,
+        [row for row, _ in middle],
     )
 
 
@@ -136,7 +138,7 @@ def _timings(row: Measured) -> list[tuple[int, int, int, int]]:
     if not events:
         return []
     place = row.places[0]
-    until_ns = {event.stream: event.end_ns for event in row.clock.work[max(place - 1, 0) : place]}
+    until_ns = {event.stream: event.end_ns for event in row.ledger.work[max(place - 1, 0) : place]}
     origin_ns = min(max(until_ns.get(events[0].stream, 0), events[0].start_ns), events[0].end_ns)
     timings = []
     for event, own_ns in zip(events, row.own_ns(), strict=True):

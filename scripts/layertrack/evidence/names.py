@@ -7,8 +7,10 @@ a layer's work, and tell its operators.
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from functools import cache
+from typing import NamedTuple
 
 from layertrack.kernel_names import parse
 
@@ -35,6 +37,24 @@ class Sign(Enum):
     NONE = "none"
 
 
+class Math(Enum):
+    """The kind of arithmetic, each with its own peak."""
+
+    FP32 = "fp32"
+    BITS_16 = "16-bit"
+    FP8 = "fp8"
+    INT8 = "int8"
+    FP4 = "fp4"
+
+
+class NumberType(NamedTuple):
+    math: Math
+    weight_bytes: float  # with the scales; 0 where the name leaves it open
+    input_bytes: float
+
+
+FP32, BITS_16 = NumberType(Math.FP32, 4, 4), NumberType(Math.BITS_16, 2, 2)
+FP8, INT8 = NumberType(Math.FP8, 1, 1), NumberType(Math.INT8, 1, 1)
 HEAVY = (Sign.GEMM, Sign.EXPERT_GEMM)
 MIXING = (Sign.ATTENTION, Sign.RECURRENCE)
 _ROLES = {
@@ -79,15 +99,15 @@ _PATTERNS = {
     r"|recurren|chunk_(?:scan|state|fwd|bwd|scaled_dot|local_cumsum|cumsum|gla)|recompute_w_u|state_passing"
     r"|solve_tril|merge_16x16_to",
     # kernel_grouped_conv_fwd_xdl_cshuffle, implicit_convolve_sgemm, sm80_xmma_fprop_implicit_gemm, igemm_fwd_gtcx3,
-    # miopenSp3AsmConv; not convert_kernel
-    Sign.CONVOLUTION: r"conv(?!er[ts])|fprop|implicit_gemm|^igemm_|winograd|im2col|vol2col",
+    # miopenSp3AsmConv, volta_scudnn_128x64_relu_medium_nn_v1; not convert_kernel
+    Sign.CONVOLUTION: r"conv(?!er[ts])|fprop|implicit_gemm|^igemm_|winograd|im2col|vol2col|[a-z\d]cudnn_(?:\d|fp16)",
     # kernel_moe_gemm, _matmul_ogs_NNT_bf16xbf16xmxfp4, fused_moe_kernel, fmoe_bf16_g1u1, sm100_fp8_fp4_mega_moe_impl
     Sign.EXPERT_GEMM: rf"^(?=.*(?:{_EXPERTS}|grouped))(?=.*(?:{_GEMM}))(?!.*finalize)|fused_moe_kernel|fmoe|mega_moe",
     Sign.GEMM: rf"^(?!.*finalize).*?(?:{_GEMM})",
     # moe_align_block_size_kernel, routingIndicesHistogramKernel, grouped_topk_kernel, _finalize_matmul_scatter
     Sign.ROUTING: rf"{_EXPERTS}|rout(?:ing|er)|top_?k(?!_?per_?row)|finalize_matmul",
-    # fused_add_rms_norm_kernel, triton_red_fused_add_mean_mul_pow_rsqrt_2; not normal_kernel
-    Sign.NORM: r"norm(?!al)|rsqrt(?!_kernel|$)|(?<![a-z])rms(?![a-z])",
+    # fused_add_rms_norm_kernel, triton_red_fused_add_mean_mul_pow_rsqrt_2, bn_fw_tr_1C11_kernel_NCHW; not normal_kernel
+    Sign.NORM: r"norm(?!al)|rsqrt(?!_kernel|$)|(?<![a-z])(?:rms|bn_[fb]w)(?![a-z])",
     # pow_tensor_scalar_kernel_impl, reduce_kernel<MeanOps>, rsqrt_kernel_cuda, RowwiseMomentsCUDAKernel
     Sign.NORM_STEP: r"pow_tensor_scalar|meanops|rsqrt(?:_kernel|$)|rowwisemoments",
     # neg_kernel_cuda
@@ -136,8 +156,46 @@ _WAITS_FOR_NOBODY = re.compile(r"(?:dispatch_copy|combine_reduce)_epilogue")
 _MAY_SEND_FIRST = re.compile(r"internode_ll\W*\d*(?:dispatch|combine)")
 # The exchange and the experts in one kernel: deep_gemm::sm100_fp8_fp4_mega_moe_impl
 _COMPUTES_AND_WAITS = re.compile(r"mega_moe")
-# VocabParallelEmbedding, PatchEmbed, indexSelectLargeIndex; a later pipeline stage has a rotary embedding too
-_EMBEDDING = re.compile(r"(?i)^(?!.*(?:rotary|rope(?!r))).*(?:embed|index_?select)")
+# multimem_all_reduce_kernel, cross_device_reduce_2stage
+_SUMS_OVER_RANKS = re.compile(r"(?i)all_?reduce|cross_device_reduce|quick_?reduce")
+# deep_ep::intranode::dispatch, moeA2ACombineKernel, ncclDevKernel_SendRecv
+_ROUTES_TOKENS = re.compile(r"(?i)dispatch|combine|all_?to_?all|all2all|a2a|send_?recv|mega_moe")
+# A GEMM's number types. The first that matches holds, since a quantised kernel also names its 16-bit output.
+_FP8 = r"(?<![a-z])fp?8(?!kv)|fp8(?!kv)|float8|(?<!u)e4m3|e5m2"
+_NUMBER_TYPES = {
+    # Marlin<__nv_bfloat16, ...>, gemm_half_q_half_gptq_4bit_kernel, fused_moe_kernel_gptq_awq, tinygemm_m16n8k16_chunk
+    r"marlin|machete|awq|gptq|w[48]a16|a16w[48]|w4a8|int4|4bit|tinygemm_m|mixed_?input|fpa_?intb": (Math.BITS_16, 0, 2),
+    # _matmul_ogs_NNT_bf16xbf16xmxfp4_16x128x256x1, bmm_Bfloat16_MxE2m1Bfloat16_castBfloat16
+    r"f(?:p)?16xmxfp4|mxe2m1bfloat16": (Math.BITS_16, 0.53, 2),
+    # bmm_Bfloat16_MxE2m1MxE4m3_Fp32, sm100_fp8_fp4_gemm_1d1d_impl
+    r"mxe2m1mxe4m3|fp8_fp4": (Math.FP8, 0.53, 1),
+    # _gemm_afp4wfp4_kernel, f4gemm_bf16_per1x32Fp4, GemmUniversal<float_e2m1_t, float_ue8m0_t>
+    r"mxfp4|mxe2m1|afp4wfp4|1x32fp4|e2m1.*ue8m0": (Math.FP4, 0.53, 0.53),
+    # GemmUniversal<float_e2m1_t, float_ue4m3_t>, nvjet_sm100_ootst_128x128
+    r"fp4|e2m1|nvjet_(?:sm\d+_)?oo": (Math.FP4, 0.56, 0.56),
+    # deep_gemm::fp8_gemm_kernel, nvjet_qqtst_192x192, Cijk_Alik_Bljk_F8BS_BH, GridwiseMoeGemm<f8_fnuz_t>
+    rf"{_FP8}|nvjet_(?:sm\d+_)?[qr]{{2}}": FP8,
+    # cutlass_80_tensorop_i16832gemm_s8, sm90_xmma_gemm_i8i8_i8i32, Cijk_Alik_Bljk_I8II
+    r"(?<!u)int8(?!_t)|(?<![a-z\d])[is]8(?![a-h\d])|i\d{4,5}gemm|cutlass_3x_gemm\w*<signed char": INT8,
+    # ampere_sgemm_128x64_tn, sm80_xmma_gemm_f32f32_tf32f32, Cijk_Ailk_Bljk_SB_MT64x64, nvjet_sss_64x8
+    r"(?<![a-z])sgemm|tf32|gemm_f32f32|cijk_\w{4}_\w{4}_s_?b_|nvjet_(?:sm\d+_)?sss": FP32,
+    # nvjet_tst_64x8, Cijk_Alik_Bljk_BBS_BH, sm90_xmma_gemm_bf16bf16, ampere_fp16_s16816gemm,
+    # bmm_Bfloat16_Bfloat16Bfloat16_Fp32, wvSplitK_hf_sml_
+    r"nvjet_(?:sm\d+_)?[th]s[ths]_|cijk_\w{4}_\w{4}_(?:b[bs]s|h[hs]s|hb)_|gemm_(?:relu_)?b?fp?16|[hs]\d{3,5}gemm"
+    r"|bfloat16bfloat16|wvsplitk_hf": BITS_16,
+}
+# The type of the keys and values, by the attention and cache kernels' names. Fp8KVCacheDataType 0 is no FP8.
+_CACHE_TYPES = {
+    r"fp4|e2m1|int8(?!_t)|int4": None,
+    # fmhaSm100aKernel_QkvE4m3OBfloat16, FlashAttnFwdSm90<..., cutlass::float_e4m3_t>, and a kernel for the queries
+    r"qkve4m3|cutlass::float_e4m3|scaled_fp8_quant": FP8,
+    # reshape_and_cache_flash_kernel<..., (vllm::Fp8KVCacheDataType)1>, KernelTraits<__nv_bfloat16, __nv_fp8_e4m3>
+    rf"kvcachedatatype(?:\)|e)[12]|{_FP8}": (Math.BITS_16, 1, 2),
+    r"bfloat16|bf16|df16b|half|fp16": BITS_16,
+}
+# VocabParallelEmbedding, PatchEmbed, indexSelectLargeIndex, and vectorized_gather_kernel since PyTorch 2.7.
+# A later pipeline stage has a rotary embedding too.
+_EMBEDDING = re.compile(r"(?i)^(?!.*(?:rotary|rope(?!r))).*(?:embed|index_?select|vectorized_gather)")
 # An embedding is one of the uses of these: vectorized_gather_kernel
 _GATHERS = re.compile(r"(?i)(?<!all_)(?<!all)gather(?!topk)")
 # PyTorch's own elementwise, reduction and torch.cat kernels, of which eager norms and optimisers consist
@@ -154,6 +212,8 @@ LOSS = re.compile(r"(?i)nll_loss|cross_?entropy|ClassNLL|xentropy")
 OPTIMIZER = re.compile(r"(?i)adam|lamb(?!da)|sgd|muon|optimizer|multi_tensor_apply")
 # rejection_greedy_sample_kernel, VerifyTreeGreedy, TreeSpeculativeSamplingTargetOnly, ChainSpeculativeSampling
 ACCEPTS_DRAFTS = re.compile(r"(?i)rejection_\w*sample|verify_?(?:tree|greedy)|(?:Tree|Chain)SpeculativeSampling")
+# eagle_step_slot_mapping_metadata_kernel, assign_draft_cache_locs
+OF_A_DRAFT = re.compile(r"(?i)draft|eagle|speculativ")
 # build_tree_efficient
 BUILDS_DRAFT_TREE = re.compile(r"build_tree")
 # eagle_prepare_next_token_padded_kernel
@@ -243,6 +303,15 @@ def waits_for_ranks(name: str, also: re.Pattern[str] | None = None) -> bool:
     return is_communication(name) and not _WAITS_FOR_NOBODY.search(name)
 
 
+def sums_over_ranks(name: str) -> bool:
+    return bool(_SUMS_OVER_RANKS.search(name))
+
+
+def routes_tokens(name: str) -> bool:
+    """To the experts on other GPUs, or back."""
+    return waits_for_ranks(name) and bool(_ROUTES_TOKENS.search(name))
+
+
 def may_send_first(name: str) -> bool:
     """It can be launched twice under one name: a send that waits for nobody, and then a receive."""
     return bool(_MAY_SEND_FIRST.search(name))
@@ -257,3 +326,19 @@ def is_embedding(name: str) -> bool:
 def looks_up(name: str) -> bool:
     """A kernel that is, or may be, the look-up of tokens in an embedding."""
     return is_embedding(name) or bool(_GATHERS.search(name))
+
+
+@cache
+def number_type_of(gemm: str) -> NumberType | None:
+    return _first_type(_NUMBER_TYPES, gemm)
+
+
+def cache_type_of(kernels: Sequence[str]) -> NumberType | None:
+    """Its `weight_bytes` are those of a key or a value."""
+    telling = (name for name in kernels if not {Sign.ATTENTION, Sign.CACHE, Sign.QUANTIZE}.isdisjoint(signs_of(name)))
+    return _first_type(_CACHE_TYPES, " ".join(telling))
+
+
+def _first_type(types: Mapping[str, tuple[Math, float, float] | None], text: str) -> NumberType | None:
+    found = next((own for pattern, own in types.items() if re.search(pattern, text.lower())), None)
+    return NumberType(*found) if found else None
