@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -11,7 +10,7 @@ from layertrack.report import label_sentences
 from layertrack.report.blocks import Answer, Report, Topic
 from layertrack.report.caveats import left_out_keys
 from layertrack.report.figure_keys import figure_keys
-from layertrack.report.layer_rows import LayerRows
+from layertrack.report.layer_rows import LayerRows, encode
 from layertrack.report.result import GpuFacts, Result
 from layertrack.report.sample_pass import sample_pass
 from layertrack.report.stored import SCHEMA_VERSION, answer_keys
@@ -68,13 +67,12 @@ def summary_json(report: Report, *, breakdown: bool = False) -> Report:
 
 def report_pieces(report: Report) -> Iterator[str]:
     """One line for each key and each list item: readable, and much faster to write than indented JSON."""
-    encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
     for number, (key, value) in enumerate(report.items()):
         yield f"{',' if number else '{'}\n  {encode(key)}: "
         if not isinstance(value, list | LayerRows):
             yield encode(value)
             continue
-        items, opening = map(encode, value), "[\n    "
+        items, opening = value.texts() if isinstance(value, LayerRows) else map(encode, value), "[\n    "
         while piece := ",\n    ".join(islice(items, _ITEMS_A_PIECE)):
             yield opening + piece
             opening = ",\n    "

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from layertrack.analysis.operators import OTHER
 from layertrack.analysis.parts import ATTENTION, INFERRED, MLP, UNKNOWN
 from layertrack.analysis.typical import Typical
 from layertrack.kernel_names import short_names
@@ -74,10 +75,12 @@ def strip_of(typical: Typical, caption: str) -> Strip:
 
 def strip_from(rows: Sequence[KernelRow], caption: str) -> Strip:
     """A kernel that was launched early is drawn from where its wait ends, or it would cover the one ahead of it."""
+    has_operators = any(row.operator not in ("", OTHER) for row in rows)
 
     def box(row: KernelRow) -> Box:
         times_us = row.start_us + row.early_us, row.start_us + row.duration_us, row.own_us
-        return Box(row.name, row.role, _part(row), row.lane, *(round(1000 * time_us) for time_us in times_us))
+        band = row.operator * (row.operator != OTHER) if has_operators else _part(row)
+        return Box(row.name, row.role, band, row.lane, *(round(1000 * time_us) for time_us in times_us))
 
     return Strip(caption, list(map(box, rows)))
 
@@ -116,7 +119,7 @@ def _cells(at: int, row: KernelRow, wall_us: float) -> dict[str, str]:
         "kernel": row.short_name,
         "operator": row.operator,
         "part": _part(row),
-        "role": row.role,
+        "role": "" if row.operator else row.role,
         "p10-p90": f"{row.own_p10_us:,.1f}-{row.own_p90_us:,.1f}" * (row.own_p10_us != row.own_p90_us),
         "lane": str(row.lane),
         "module": module if len(module) <= _MODULE_WIDTH else f"...{module[3 - _MODULE_WIDTH :]}",  # the innermost
