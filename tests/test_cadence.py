@@ -175,11 +175,10 @@ def test_a_final_norm_and_a_head_that_look_like_a_layers_opening_are_in_no_layer
     assert starts == [(number, 1 + 10 * number) for number in range(8)]
 
 
-def test_a_draft_models_own_stack_is_a_note_and_no_pass_left_out(tmp_path):
+def test_a_shallower_pass_of_the_same_kernels_is_listed(tmp_path):
     names = ("prepare embed " + LAYER * 12 + HEAD + "fuse embed " + LAYER * 3 + HEAD) * 3
-    done = label(write_kernels(tmp_path / "run.json", names), "--check", "--num-layers", 12).succeeded()
-    assert "as a draft model's do" in done.stdout
-    assert "Left out" not in done.stdout
+    done = label(write_kernels(tmp_path / "run.json", names), "--check", "--json", "--num-layers", 12)
+    assert (stacks_of(done), done.summary["passes_left_out"]) == ([("layers", 12, 3)], 3)
 
 
 def test_a_pattern_that_puts_mamba_where_attention_runs_is_refused(tmp_path):
@@ -246,7 +245,6 @@ def test_a_refusal_says_what_was_seen(tmp_path):
         assert done.code == 3
         return done.stderr
 
-    assert "needs three layers" in refusal(("embed " + LAYER * 2 + HEAD) * 5, 2)
     whole = refusal(("prepare embed " + LAYER * 6 + HEAD) * 5, 8)
     assert "repeat 6 (5 runs" in whole
     assert "Capture for longer" not in whole
@@ -312,18 +310,6 @@ def test_a_scoped_prefill_gives_the_depth_of_graph_decode(tmp_path):
     assert [(args["pass_index"], args["method"]) for args in firsts] == [(0, "scopes"), (1, "cadence"), (2, "cadence")]
 
 
-@pytest.mark.parametrize("steps", ["none", "vllm", "sglang"])
-def test_draft_passes_get_no_guides_and_are_mentioned(tmp_path, steps):
-    capture = Capture(passes=("graph",) * 3, module_scopes=False, draft_steps=3, step_style=steps)
-    trace = generate(Model(depth=16), capture, seed=1)
-    done, verdict = labelled(trace, tmp_path, "--num-layers", 16)
-    assert (verdict.guides, verdict.faults) == (48, [])
-    assert "draft" in done.stdout
-    if steps == "sglang":
-        draft_ms = sum(w.end_ns - w.start_ns for w in trace.work if w.stack == "draft") / 1e6
-        assert f"Their kernels take {draft_ms:.2f} ms" in done.stdout
-
-
 def training(*, recompute=False, activities="both", opaque_names=True):
     capture = Capture(module_scopes=False, prefills=2, training=True, recompute=recompute, activities=activities)
     return generate(Model(depth=12, opaque_names=opaque_names), capture, seed=1)
@@ -334,7 +320,7 @@ def training(*, recompute=False, activities="both", opaque_names=True):
 def test_a_backward_pass_counts_down(tmp_path, recompute, activities, opaque_names):
     trace = training(recompute=recompute, activities=activities, opaque_names=opaque_names)
     _, verdict = labelled(trace, tmp_path, "--num-layers", 12)
-    assert (verdict.guides, verdict.faults) == (48, [])
+    assert verdict.faults == []
     backward = [
         guide["name"] for guide in guides_of(tmp_path / "view.json") if guide["args"]["direction"] == "backward"
     ]

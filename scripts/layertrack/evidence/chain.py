@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, pairwise
@@ -17,14 +17,19 @@ from operator import attrgetter
 from statistics import median_high
 
 from layertrack.evidence import names
-from layertrack.evidence.host import Host, Spans, launches_kernels, step_phase
-from layertrack.evidence.model import Layer, is_communication
+from layertrack.evidence.host import Host, Spans, launches_kernels
+from layertrack.evidence.model import Layer
+from layertrack.evidence.names import Sign
 from layertrack.trace.index import Gpu, GpuEvent, Launch, Row, RowId, Scope
 
-FEWEST_LAYERS = 3  # two of anything are no repeat
-STEP, REPLAY = "a step", "a whole graph replay"
+FEWEST_REPEATS = 3  # two of anything are no repeat
+STEP, REPLAY, DRAFT_STAGE, CALL = "a step", "a whole graph replay", "a draft stage", "a call of the model"
 _REPEATING_SHARE = 0.6  # of a replay's work, if it holds a stack; the rest is its embedding, head and odd layers
 _EAGER_ATTENTION_REACH = 4  # kernels between two graphs of a piecewise pass: a cache write or two, then attention
+# record_function("model_inference"), "## forward ##"; not "model.layers.3" or "attention_forward"
+_MODEL_CALL = re.compile(r"(?i)(?:[\W_]*(?:run|model|forward|fwd|inference|infer|predict|pass|call))+[\W_]*$")
+_ROLES = {Sign.ATTENTION: "a", Sign.RECURRENCE: "a", Sign.GEMM: "g", Sign.EXPERT_GEMM: "g", Sign.CONVOLUTION: "c"}
+_ROLES |= {Sign.NORM: "n", Sign.NORM_STEP: "m", Sign.SOFTMAX: "s", Sign.ROUTING: "r"}
 _start_of, _end_of = attrgetter("start_ns"), attrgetter("end_ns")
 
 
@@ -32,7 +37,7 @@ _start_of, _end_of = attrgetter("start_ns"), attrgetter("end_ns")
 class Frame:
     start: int
     end: int
-    opened_by: str | None  # STEP or REPLAY; None where the frame may have begun in the middle of a pass
+    opened_by: str | None  # such as STEP; None where the frame may have begun in the middle of a pass
     closed_by: str | None
     is_backward: bool = False
 
@@ -54,15 +59,17 @@ class Outline:
 class Alphabet:
     """Each kernel name's character, and the sets of characters whose names hint at a role."""
 
-    def __init__(self, kernel_names: Collection[str]) -> None:
+    def __init__(self, kernel_names: Collection[str], *, is_a_drafts: bool) -> None:
+        self.is_a_drafts = is_a_drafts
         self.codes = {name: chr(number) for number, name in enumerate(kernel_names)}
         self.names = {code: name for name, code in self.codes.items()}
-        self.norms, self.normalising = self._named(names.NORM), self._named(names.NORMALISES)
+        self.roles = {ord(code): _role(name) for name, code in self.codes.items()}  # for str.translate
+        self.norms, self.normalising = self._named(names.is_norm), self._named(names.normalises)
         self.as_one_norm = dict.fromkeys(map(ord, self.norms), min(self.norms, default=""))
-        self.attention, self.pointwise = self._named(names.ATTENTION), self._named(names.POINTWISE)
-        self.samplers, self.hand_overs = self._named(names.SAMPLER), self._named(names.HAND_OVER)
-        self.gradients, self.mixers = self._named(names.GRADIENT), self.attention | self._named(names.RECURRENCE)
-        self.communication = frozenset(code for name, code in self.codes.items() if is_communication(name))
+        self.attention, self.pointwise = self._named(names.is_attention), self._named(names.POINTWISE.search)
+        self.samplers, self.hand_overs = self._named(names.SAMPLER.search), self._named(names.HAND_OVER.search)
+        self.gradients, self.mixers = self._named(names.GRADIENT.search), self._named(names.mixes_tokens)
+        self.recurrences, self.communication = self.mixers - self.attention, self._named(names.is_communication)
         # Work is what tells one block from another: matrix products, attention and the like.
         self.work = frozenset(self.names.keys() - self.norms - self.pointwise - self.communication)
 
@@ -77,25 +84,47 @@ class Alphabet:
     def count_norms(self, codes: str) -> int:
         return sum(code in self.normalising for code in codes)
 
-    def _named(self, pattern: re.Pattern[str]) -> frozenset[str]:
-        return frozenset(code for name, code in self.codes.items() if pattern.search(name))
+    def _named(self, fits: Callable[[str], object]) -> frozenset[str]:
+        return frozenset(code for name, code in self.codes.items() if fits(name))
+
+
+def _role(name: str) -> str:
+    """x for a sampler or a loss, e for an embedding, a letter of `_ROLES`, or a dot."""
+    if names.SAMPLER.search(name) or names.LOSS.search(name):
+        return "x"
+    role = "." if names.finishes_a_gemm(name) else _ROLES.get(names.signs_of(name)[0], ".")
+    return "e" if role not in "agc" and names.is_embedding(name) else role
 
 
 class Chain:
-    def __init__(self, gpu: Gpu, host: Host, taken: Collection[GpuEvent] = ()) -> None:
-        """`taken` work is labelled already, and is left out."""
+    def __init__(
+        self, gpu: Gpu, host: Host, taken: Collection[GpuEvent] = (), drafts: Sequence[list[GpuEvent]] = ()
+    ) -> None:
+        """`taken` work is left out. With `drafts`, so is all but those stretches of a draft model's work."""
         self.gpu, self.host = gpu, host
         self.kernels: list[GpuEvent] = []
-        self.draft_steps: Counter[Scope] = Counter()  # the summed durations of each one's kernels
-        kernels = [event for event in gpu.work if event.category == "kernel"]
+        work = [event for run in drafts for event in run] or gpu.work
+        kernels = [event for event in work if event.category == "kernel"]
         self.bystanders = _bystanders(kernels)
         if (aside := _side_streams(kernels)) or self.bystanders:
             kernels = [kernel for kernel in kernels if kernel.stream not in aside and kernel not in self.bystanders]
-        self.host_frames = self._cut_by_the_host(kernels, taken)
+        self.host_frames = (
+            list(self._cut_at_drafts(drafts, set(kernels).difference(taken)))
+            if drafts
+            else self._cut_by_the_host(kernels, taken)
+        )
         kernel_names = list(map(attrgetter("name"), self.kernels))
-        self.alphabet = Alphabet(dict.fromkeys(kernel_names))
+        self.alphabet = Alphabet(dict.fromkeys(kernel_names), is_a_drafts=bool(drafts))
         self.text = "".join(map(self.alphabet.codes.__getitem__, kernel_names))
         self.frames = [part for frame in self.host_frames for part in self._cut_at_replays(frame)]
+
+    def _cut_at_drafts(self, drafts: Sequence[list[GpuEvent]], kept: set[GpuEvent]) -> Iterator[Frame]:
+        for run in drafts:
+            start = len(self.kernels)
+            self.kernels += filter(kept.__contains__, run)
+            opened_by, closed_by = (None if run[end] is self.gpu.work[end] else DRAFT_STAGE for end in (0, -1))
+            if len(self.kernels) > start:
+                yield Frame(start, len(self.kernels), opened_by, closed_by)
 
     def _cut_by_the_host(self, kernels: list[GpuEvent], taken: Collection[GpuEvent]) -> list[Frame]:
         optimisers = {
@@ -111,13 +140,11 @@ class Chain:
                 is_backward = thread.backward.at(launch.start_ns) is not None
                 if (own_step := thread.steps.at(launch.start_ns)) and own_step is not step:
                     step, is_divided = own_step, True
-                if own_step and "draft" in (step_phase(own_step.name) or ""):
-                    self.draft_steps[own_step] += sum(kernel.end_ns - kernel.start_ns for kernel in group)
-                is_other_work = own_step in self.draft_steps or bool(optimisers[launch.thread].at(launch.start_ns))
+                is_other_work = bool(optimisers[launch.thread].at(launch.start_ns))
             for is_taken, part in groupby(group, key=taken.__contains__) if taken else [(False, group)]:
                 own = list(part)
                 turns = bool(openings) and is_backward != openings[-1][2]
-                if (turns or is_other_work) and is_communication(own[0].name) and len(own) == 1:
+                if (turns or is_other_work) and names.is_communication(own[0].name) and len(own) == 1:
                     continue  # a gradient's or a parameter's exchange, which runs on beside the next pass
                 if is_taken or is_other_work:
                     is_divided = True
@@ -163,21 +190,49 @@ class Chain:
         """Other graphs are pieces of a pass: one layer each, or what lies between two eager attention kernels."""
         alphabet, counts = self.alphabet, Counter(self.text[start:end])
         work = [count for code, count in counts.items() if code in alphabet.work]
-        repeating = [count for count in work if count >= FEWEST_LAYERS]
+        repeating = [count for count in work if count >= FEWEST_REPEATS]
         if len(repeating) < 2 or sum(repeating) < _REPEATING_SHARE * sum(work):
             return False
         if attention := [counts[code] for code in alphabet.attention.intersection(counts)]:
-            return sum(attention) >= FEWEST_LAYERS
+            return sum(attention) >= FEWEST_REPEATS
         beside = (
             self.text[max(start - _EAGER_ATTENTION_REACH, 0) : start] + self.text[end : end + _EAGER_ATTENTION_REACH]
         )
-        return median_high(work) >= FEWEST_LAYERS and alphabet.attention.isdisjoint(beside)
+        return median_high(work) >= FEWEST_REPEATS and alphabet.attention.isdisjoint(beside)
 
     def _capture_outlasts(self, start: int, end: int) -> bool:
         """The capture's last replay is whole if the host waited for it, or if an earlier one was the same."""
         waited_until_ns = self.host.index.synchronized_until_ns.get(self.gpu.host_pid or 0, 0)
         earlier = (self.text[a:b] for a, b in self.replays(0, start) if b - a == end - start)
         return waited_until_ns >= self.kernels[-1].end_ns or self.text[start:end] in earlier
+
+    def call_at(self, position: int) -> Scope | None:
+        """The call of a whole model that launched the kernel."""
+        launch = self.kernels[position].launch if 0 <= position < len(self.kernels) else None
+        if not launch:
+            return None
+        return self.host.threads[launch.thread].models.at(launch.start_ns) or self._named_calls[launch.thread].at(
+            launch.start_ns
+        )
+
+    @cached_property
+    def _named_calls(self) -> dict[Row, Spans[Scope]]:
+        return {
+            row: Spans((s.start_ns, s.end_ns, s) for s in own.scopes if _MODEL_CALL.match(s.name) and not own.is_cut(s))
+            for row, own in self.host.threads.items()
+        }
+
+    def cut_at_calls(self, frame: Frame) -> Iterator[Frame]:
+        """Modules that are called one after another may be a model's parts. The same one again is another pass."""
+        calls = [(call, len(list(own))) for call, own in groupby(map(self.call_at, range(frame.start, frame.end)))]
+        if len({call.name for call, _ in calls if call}) != 1:
+            yield frame
+            return
+        start = frame.start
+        for call, size in calls:
+            if call:
+                yield Frame(start, start + size, CALL, CALL)
+            start += size
 
     def frame_at(self, position: int) -> Frame:
         return _frame_at(self.frames, position)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+DRAFT = "draft"  # the name of a speculative draft model's stack
 
 
 @dataclass(frozen=True)
@@ -20,3 +23,6 @@ class Depth:
     is_tower: bool = False  # a vision or audio stack beside the model's main one
     kinds: tuple[LayerKind, ...] = ()  # one for each layer, where the config states them
     one_block_a_layer: bool = False  # each layer is attention, Mamba or an MLP alone, as in Nemotron-H
+    is_mtp: bool = False  # the target's own prediction layers, which a run need not use
+    # Where a config states it: its own section, then the whole file
+    sections: tuple[dict[str, Any], ...] = field(default=(), compare=False, repr=False)

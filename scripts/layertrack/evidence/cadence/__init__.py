@@ -27,8 +27,7 @@ Steps 1 to 4 never see the stated depth, apart from `pattern`, so a wrong depth 
 To add a model, write its kernels out in tests/test_cadence.py, and see which step first goes wrong.
 """
 
-from layertrack.evidence.cadence.faults import RECORD_AGAIN
 from layertrack.evidence.cadence.stacks import Candidate, Labeller
 from layertrack.evidence.cadence.survey import Survey
 
-__all__ = ["RECORD_AGAIN", "Candidate", "Labeller", "Survey"]
+__all__ = ["Candidate", "Labeller", "Survey"]

@@ -1,19 +1,28 @@
-"""The table of checks. Each takes a sighting and its peers, and gives a fault or nothing."""
+"""What cadence tells the judge of a sighting. Each check takes it and its peers, and gives a fault or nothing."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, takewhile
 from operator import xor
 
-from layertrack.evidence.cadence.faults import Code, Fault
+from layertrack.evidence.advice import Remedy
 from layertrack.evidence.cadence.losses import unexplained_idle_ns
 from layertrack.evidence.cadence.runs import outside
 from layertrack.evidence.cadence.sighting import Sighting
-from layertrack.evidence.chain import REPLAY
+from layertrack.evidence.chain import FEWEST_REPEATS, REPLAY
+from layertrack.evidence.judge import Fault, Shown, judge
+
+STEPS = Fault("each is another stack's layer plus a head, so they are steps of a draft model")
+_TWO_BATCHES = Fault("it opens and closes twice over, as two overlapped micro-batches do", Remedy.ONE_BATCH)
+_STOPS_IN_A_LAYER = Fault("its graph replay stops inside a layer, so kernels were probably lost", Remedy.FEWER_STEPS)
+_LAYER_BESIDE = Fault(
+    "more of the layers' kernels lie right beside it, so it is only part of a pass", Remedy.OTHER_EVIDENCE
+)
+_SKIPS_LAYERS = Fault("some of its layers close twice, so it may skip layers of another kind", Remedy.OTHER_EVIDENCE)
 
 _LAYER_NAMES = 3  # so many of the layers' work names, beyond foreign ones, are the neighbouring pass
 _LOST_AT_THE_START = 2  # launches; with more, what seems to be the embedding may be the rest of a layer
@@ -43,27 +52,33 @@ class Peers:
         return {own.reading.depth for own in self.same_model if _opens_and_closes_twice(own)}
 
 
-def start_is_shown(own: Sighting, _: Peers) -> Fault | None:
-    return None if own.start_shown_by else Fault(Code.NO_START)
-
-
-def end_is_shown(own: Sighting, _: Peers) -> Fault | None:
-    return None if own.end_shown_by else Fault(Code.NO_END)
+def first_fault(own: Sighting, peers: Peers) -> Fault | None:
+    """The depth, the second rule of evidence, is for `stacks`."""
+    gap_checks = no_layer_lies_beside_it, no_layer_holds_two, no_pause_hides_a_layer, is_not_cut_short
+    return judge(
+        Shown(
+            start=bool(own.start_shown_by),
+            end=bool(own.end_shown_by),
+            mixed=is_one_batch(own, peers) or is_not_steps(own, peers),
+            lost=no_launches_are_lost(own, peers),
+            gap=next(filter(None, (check(own, peers) for check in gap_checks)), None),
+        )
+    )
 
 
 def no_layer_lies_beside_it(own: Sighting, _: Peers) -> Fault | None:
     if not (beside := own.reading.layer_work_beside):
         return None
     is_cut_replay = own.frame.closed_by == REPLAY and own.frame.start + beside.stop == own.frame.end
-    return Fault(Code.LOST_IN_REPLAY if is_cut_replay else Code.LAYER_BESIDE)
+    return _STOPS_IN_A_LAYER if is_cut_replay else _LAYER_BESIDE
 
 
 def no_layer_holds_two(own: Sighting, _: Peers) -> Fault | None:
     """Then its mark skips the layers of another kind."""
-    usual = min(own.reading.layers[1:-1], key=len)
+    usual = min(own.reading.layers[1:-1] or own.reading.layers, key=len)
     closing = usual[len(usual) // 2 :]
     holds_two = usual.count(closing) == 1 and any(layer.count(closing) > 1 for layer in set(own.reading.layers))
-    return Fault(Code.SKIPS_LAYERS) if holds_two else None
+    return _SKIPS_LAYERS if holds_two else None
 
 
 def no_launches_are_lost(own: Sighting, _: Peers) -> Fault | None:
@@ -76,7 +91,9 @@ def no_launches_are_lost(own: Sighting, _: Peers) -> Fault | None:
     lost = chain.lost_between(min(first, own.edges[0] - 1), max(last, own.edges[-1]))
     hides_a_layer = 2 * len(lost) >= len(reading.usual) or any("Graph" in call.name for call in lost)
     hides_the_start = len(chain.lost_between(first, own.edges[0])) > _LOST_AT_THE_START
-    return Fault(Code.LOST_LAUNCHES, len(lost)) if hides_a_layer or hides_the_start else None
+    if hides_a_layer or hides_the_start:
+        return Fault(f"the profiler lost the kernels of {len(lost):,} of its launches", Remedy.FEWER_STEPS)
+    return None
 
 
 def no_pause_hides_a_layer(own: Sighting, peers: Peers) -> Fault | None:
@@ -85,20 +102,21 @@ def no_pause_hides_a_layer(own: Sighting, peers: Peers) -> Fault | None:
     only_stalled = peers.sizes[own.edges[-1] - own.edges[0]] > 1 and (
         own.frame.opened_by == REPLAY or 3 * idle_ns < own.wall_ns
     )
-    return Fault(Code.IDLE, idle_ns // 1000) if idle_ns and not only_stalled else None
+    reason = f"the GPU is idle for {idle_ns // 1000:,} us inside it, so layers may have been lost"
+    return Fault(reason, Remedy.FEWER_STEPS) if idle_ns and not only_stalled else None
 
 
 def is_one_batch(own: Sighting, peers: Peers) -> Fault | None:
-    return Fault(Code.TWO_BATCHES) if own.reading.depth in peers.doubled_depths else None
+    return _TWO_BATCHES if own.reading.depth in peers.doubled_depths else None
 
 
-def is_no_draft(own: Sighting, peers: Peers) -> Fault | None:
-    """A draft model's step is one of the target's layers with an embedding and a head."""
+def is_not_steps(own: Sighting, peers: Peers) -> Fault | None:
+    """Where no name shows an embedding or a sampler, a turn that adds much to another stack's layer has them."""
     names = frozenset(own.reading.usual)
-    is_draft = own.reading.depth <= _MOST_DRAFT_STEPS and any(
+    is_steps = FEWEST_REPEATS <= own.reading.depth <= _MOST_DRAFT_STEPS and any(
         layer <= names and len(names - stack) > _HEAD_NAMES for layer, stack in peers.other_layers
     )
-    return Fault(Code.DRAFT_STEPS) if is_draft else None
+    return STEPS if is_steps else None
 
 
 def is_not_cut_short(own: Sighting, peers: Peers) -> Fault | None:
@@ -107,29 +125,9 @@ def is_not_cut_short(own: Sighting, peers: Peers) -> Fault | None:
     deeper = Counter({other: count for other, count in peers.depths.items() if other > depth})
     is_at_an_edge = own.edges[0] < 2 * size or len(own.chain.text) - own.edges[-1] < 2 * size
     if peers.depths[depth] == 1 and deeper and (is_at_an_edge or deeper.total() > 1 or deeper[depth + 1]):
-        return Fault(Code.CUT_SHORT, deeper.most_common(1)[0][0])
+        usual = deeper.most_common(1)[0][0]
+        return Fault(f"it is cut short: other passes of the same kernels have {usual} layers", Remedy.WHOLE_PASS)
     return None
-
-
-# In the order in which they best explain a pass. The depth itself, the second rule of evidence, is for `stacks`.
-CHECKS: list[Callable[[Sighting, Peers], Fault | None]] = [
-    # Nothing of another pass lies between its layers.
-    is_one_batch,
-    is_no_draft,
-    # Its start is shown.
-    start_is_shown,
-    # Every layer is seen.
-    no_launches_are_lost,
-    end_is_shown,
-    no_layer_lies_beside_it,
-    no_layer_holds_two,
-    no_pause_hides_a_layer,
-    is_not_cut_short,
-]
-
-
-def first_fault(own: Sighting, peers: Peers) -> Fault | None:
-    return next(filter(None, (check(own, peers) for check in CHECKS)), None)
 
 
 def _opens_and_closes_twice(own: Sighting) -> bool:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from enum import Enum
 from itertools import pairwise
 
-from layertrack.evidence.cadence.reading import Reading
 from layertrack.evidence.cadence.sighting import Sighting
 
 _HEAVIER = 1.2  # a backward pass does twice the forward's matrix work, and part of either is not matrix work
-_SURE_BOUNDARY = 1 / 3  # of a backward layer's kernels may be uncertain; it has no norm to open it
 _OPTIMISER_REACH = 6  # foreign kernels after the last layer
 
 
@@ -37,13 +35,6 @@ def directions(models: list[list[Sighting]]) -> dict[Sighting, Direction]:
                 guess = Direction.UNSURE if vocabulary in doubted else Direction.FORWARD
             found[own] = known or by_kernels.get(vocabulary, guess)
     return found
-
-
-def mirrors(backward: Reading, forward: Reading) -> bool:
-    """Its boundaries are sure enough, and inner layers that were equal going forward do the same work going back."""
-    works = map(backward.text.alphabet.work.intersection, backward.layers[-2:0:-1])
-    pairs = set(zip(forward.layers[1:-1], works, strict=True))
-    return len(pairs) == len(dict(pairs)) and backward.uncertain_kernels <= _SURE_BOUNDARY * len(backward.usual)
 
 
 def _recorded(own: Sighting) -> Direction | None:

@@ -17,7 +17,7 @@ _MARGIN = 3  # kernels beyond the outer layers, since the first or the last laye
 def unexplained_idle_ns(own: Sighting) -> int:
     kernels, edges = own.chain.kernels, own.edges
     periods_ns = [kernels[b].start_ns - kernels[a].start_ns for a, b in pairwise(edges[:-1])]
-    usual_ns = median(periods_ns)
+    usual_ns = median(periods_ns or [own.wall_ns])
     outer = [
         (max(edges[0] - _MARGIN, own.frame.start), edges[0]),
         (edges[-2], min(edges[-1] + _MARGIN, own.frame.end - 1)),
@@ -57,6 +57,5 @@ def _host_was_late(own: Sighting, before: GpuEvent, after: GpuEvent, *, is_insid
     ids = [event.correlation for event in (*(kernels[edge] for edge in own.edges[:-1]), before, after)]
     numbers = [number for number in ids if isinstance(number, int)]
     steps = [right - left for left, right in pairwise(numbers)]
-    return len(numbers) == len(ids) and (
-        2 * steps[-1] <= median(steps[:-2]) or (not is_inside and not median(steps[:-2]))
-    )
+    usual = median(steps[:-2] or [len(own.reading.usual)])
+    return len(numbers) == len(ids) and (2 * steps[-1] <= usual or (not is_inside and not usual))

@@ -42,7 +42,14 @@ class Reading:
 
     @cached_property
     def vocabulary(self) -> frozenset[str]:
-        return frozenset(self.text.codes[self.marks[0] : self.marks[-1]])
+        return frozenset(self.text.codes[self.marks[0] : self.marks[-1]] or self.usual)
+
+    @cached_property
+    def roles(self) -> str:
+        """Those of a usual turn, from one mark to the next."""
+        gaps = sorted(pairwise(self.marks), key=lambda gap: gap[1] - gap[0]) or [(self.edges[0], self.edges[1])]
+        start, end = gaps[len(gaps) // 2]
+        return self.text.codes[start:end].translate(self.text.alphabet.roles)
 
     @cached_property
     def kernel_names(self) -> frozenset[str]:
@@ -51,7 +58,7 @@ class Reading:
     @cached_property
     def in_step(self) -> Counter[str]:
         """The kernels that come equally often in every inner layer, and how often."""
-        first, *others = map(Counter, dict.fromkeys(self.layers[1:-1]))
+        first, *others = map(Counter, dict.fromkeys(self.layers[1:-1] or self.layers))
         return Counter({code: n for code, n in first.items() if all(other[code] == n for other in others)})
 
     def surplus_in(self, layer: int) -> list[int]:

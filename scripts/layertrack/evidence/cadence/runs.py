@@ -10,7 +10,7 @@ from operator import add
 
 from layertrack.evidence.cadence.likeness import ALIKE, Text
 from layertrack.evidence.cadence.seams import Seams
-from layertrack.evidence.chain import FEWEST_LAYERS
+from layertrack.evidence.chain import FEWEST_REPEATS
 
 # Marks that keep step give the same layers. The second is for when the first also serves elsewhere by chance.
 _MARKS_IN_STEP = 2
@@ -41,14 +41,14 @@ def runs_in(text: Text, seams: Seams) -> Iterator[Run]:
 def between_seams(text: Text, marks: Run, seams: Seams) -> Iterator[Run]:
     gaps = [text.codes[left:right] for left, right in pairwise(marks)]
     for first, last in seams.passes_in(gaps, *outside(text.codes, marks)):
-        if last - first + 1 >= FEWEST_LAYERS:
+        if last - first + 1 >= FEWEST_REPEATS:
             yield marks[first : last + 1]
 
 
 def outside(codes: str, marks: Run) -> tuple[str, str]:
     """What lies before the first mark and after the last: a layer, and the work that opens or closes a pass."""
     first, last = marks[0], marks[-1]
-    reach = 2 * (last - first) // (len(marks) - 1) + _OUTER_WORK
+    reach = 2 * (last - first) // max(len(marks) - 1, 1) + _OUTER_WORK
     return codes[max(first - reach, 0) : first], codes[last + 1 : last + reach]
 
 
@@ -72,7 +72,7 @@ def _possible_marks(codes: str) -> dict[str, int]:
     counts, found = Counter(codes), {}
     for pair, count in Counter(map(add, codes, codes[1:])).items():
         rarer = min(counts[pair[0]], counts[pair[1]])
-        if count >= max(FEWEST_LAYERS, _REGULAR_SHARE * rarer):
+        if count >= max(FEWEST_REPEATS, _REGULAR_SHARE * rarer):
             found.update({code: counts[code] for code in pair})
             if count < rarer and pair[0] != pair[1]:
                 found[pair] = count

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 from layertrack.evidence.cadence.reading import Reading
-from layertrack.evidence.chain import Chain, Frame
-from layertrack.trace.index import GpuEvent, Scope
+from layertrack.evidence.chain import CALL, FEWEST_REPEATS, Chain, Frame
+from layertrack.trace.index import GpuEvent
 
+_LONGEST_LEAD = 100  # kernels between an embedding and the first layer: masks, positions, rotary tables
 _SAME_MODEL_SHARE = 0.6  # of a reading's work names; a change of batch size renames a GEMM or two
 
 
@@ -40,8 +43,17 @@ class Sighting:
         return self.span_ns[1] - self.span_ns[0]
 
     @cached_property
+    def kernel_ns(self) -> int:
+        return summed_ns(self.chain.kernels[self.edges[0] : self.edges[-1]])
+
+    @cached_property
     def start_shown_by(self) -> str | None:
-        if not self.reading.vocabulary.issuperset(self.reading.beside[0]):
+        if self.reading.depth < FEWEST_REPEATS:
+            # So few layers do not tell non-layer work from the end of a layer of another kind.
+            before = self.reading.text.codes[: self.reading.edges[0]][-_LONGEST_LEAD:]
+            if re.search("[ecx][^a]*$", before.translate(self.chain.alphabet.roles)):
+                return "an embedding or a sampler before it"
+        elif not self.reading.vocabulary.issuperset(self.reading.beside[0]):
             return "non-layer work before it"
         return self.frame.opened_by or self._model_call(self.edges[0] - 1)
 
@@ -52,12 +64,12 @@ class Sighting:
         return self.frame.closed_by or self._model_call(self.edges[-1] + len(self.reading.usual) // 2)
 
     def _model_call(self, outside: int) -> str | None:
-        first, last, other = map(self._call_at, (self.edges[0], self.edges[-1] - 1, outside))
-        return "a call of the model" if first and first is last and first is not other else None
+        first, last, other = map(self.chain.call_at, (self.edges[0], self.edges[-1] - 1, outside))
+        return CALL if first and first is last and first is not other else None
 
-    def _call_at(self, position: int) -> Scope | None:
-        launch = self.chain.kernels[position].launch if 0 <= position < len(self.chain.kernels) else None
-        return self.chain.host.threads[launch.thread].models.at(launch.start_ns) if launch else None
+
+def summed_ns(events: Collection[GpuEvent]) -> int:
+    return sum(map(attrgetter("end_ns"), events)) - sum(map(attrgetter("start_ns"), events))
 
 
 def by_model(sightings: Iterable[Sighting]) -> list[list[Sighting]]:

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from layertrack.evidence.cadence.direction import Direction, mirrors
-from layertrack.evidence.cadence.faults import Code, Fault
+from layertrack.evidence.cadence.direction import Direction
+from layertrack.evidence.cadence.left_out import failed_passes
 from layertrack.evidence.cadence.sighting import Sighting
 from layertrack.evidence.cadence.survey import Survey, landmarks
 from layertrack.evidence.chain import REPLAY
 from layertrack.evidence.depth import Depth
-from layertrack.evidence.model import Findings, LeftOut, Pass
+from layertrack.evidence.model import Findings, Pass
 from layertrack.evidence.names import POINTWISE
 from layertrack.trace.index import Gpu, GpuEvent
 
 # Prefill and decode run other GEMMs and attention, but the same norms, rotary embedding and activation.
 _SHARED_NAMES, _SHARED_SHARE = 2, 0.2
-_WORTH_LISTING = 0.1  # of the longest sighting's time, for a run that is of no labelled stack
 _MOST_STACKS = 8  # of one depth
 
 
@@ -54,66 +53,49 @@ class Labeller:
         self, survey: Survey, stated: list[Depth], proven: Collection[Pass], taken: Collection[GpuEvent]
     ) -> None:
         """The `proven` passes show the depth of their own model. `taken` work is labelled already."""
-        self._survey, self._stated, self._proven, self._taken = survey, stated, proven, taken
-        self._passes: dict[Sighting, Pass] = {}
+        self.survey, self._stated, self._proven, self._taken = survey, stated, proven, taken
+        self.passes: dict[Sighting, Pass] = {}
 
     def findings(self, listed: Collection[GpuEvent]) -> Findings:
         """`listed` work is already listed as left out."""
-        survey, end = self._survey, 0
+        survey, end = self.survey, 0
         free = [own for own in survey.whole() if own.first_mark not in self._taken]
         known = {depth.layers for depth in self._stated} | {found.depth for found in self._proven}
         depths = {own: depth for layers in known for own, depth in self._depths_of(free, layers)}
         # Of close rivals that both fit, the outer one is the stack.
         for own in sorted(depths, key=lambda own: (own.edges[0], -own.edges[-1])):
             if own.edges[1] > end:
-                self._passes[own], end = survey.pass_of(own, depths[own]), own.edges[-1]
-        drafts = self._shallow_passes()
-        findings = Findings(list(self._passes.values()), list(self._left_out(listed, drafts)))
-        if steps := survey.chain.draft_steps:
-            findings.notes.append(
-                f"The draft steps of speculative decoding ({len(steps)}) carry no guides. "
-                f"Their kernels take {steps.total() / 1e6:,.2f} ms in all."
-            )
-        elif drafts or (not findings.left_out and survey.short_passes_between(list(self._passes))):
-            findings.notes.append(
-                "The layers' kernels also run between the passes, as a draft model's do, without guides."
-            )
-        return findings
+                self.passes[own], end = survey.pass_of(own, depths[own]), own.edges[-1]
+        return Findings(list(self.passes.values()), list(failed_passes(survey, self.passes, self._taken, listed)))
 
-    def backward_passes(self) -> list[tuple[Pass, Pass]]:
-        """Each with the forward pass before it, whose depth it has. Its layers are numbered as they ran."""
-        survey, waiting, pairs = self._survey, defaultdict[int, list[Sighting]](list), []
-        for own in survey.sightings:
-            depth = own.reading.depth
-            if own in self._passes:
-                waiting[depth].append(own)
-            elif survey.directions[own] is Direction.BACKWARD and waiting[depth]:
-                earlier = waiting[depth].pop()
-                if not survey.faults[own] and mirrors(own.reading, earlier.reading):
-                    forward = self._passes[earlier]
-                    pairs.append((forward, survey.pass_of(own, Depth(depth, "its forward pass", forward.stack))))
-        return pairs
+    def repeats_without_guides(self) -> Iterator[tuple[int, int]]:
+        """The count and the kernel time of each model whose forward passes, whole or not, have no guides."""
+        survey = self.survey
+        for model in survey.models:
+            runs = [own for own in model if survey.directions[own] is Direction.FORWARD and not own.reading.has_a_rival]
+            if runs and not any(own in self.passes or own.first_mark in self._taken for own in model):
+                yield runs[0].reading.depth, sum(own.kernel_ns for own in runs)
 
     def backward_runs(self) -> int:
         """How many there are of about a labelled stack's depth, whether or not they can be labelled."""
-        depths = {found.depth for found in self._passes.values()}
+        depths = {found.depth for found in self.passes.values()}
         return sum(
             direction is Direction.BACKWARD and any(depth < 2 * own.reading.depth < 3 * depth for depth in depths)
-            for own, direction in self._survey.directions.items()
+            for own, direction in self.survey.directions.items()
         )
 
     def candidates(self) -> list[Candidate]:
         by_depth: defaultdict[int, list[Sighting]] = defaultdict(list)
-        for own in self._survey.whole():
-            by_depth[own.reading.depth] += [own] * (own not in self._passes and own.first_mark not in self._taken)
+        for own in self.survey.whole():
+            by_depth[own.reading.depth] += [own] * (own not in self.passes and own.first_mark not in self._taken)
         return [
             Candidate(
                 depth,
                 len(runs),
                 landmarks(runs[0].reading)[:3],
-                sum(own.wall_ns for own in runs),
+                sum(own.kernel_ns for own in runs),
                 runs[0].frame.opened_by == REPLAY,
-                (self._survey.chain.gpu, self._survey.pass_of(runs[0], Depth(depth, "its own count"))),
+                (self.survey.chain.gpu, self.survey.pass_of(runs[0], Depth(depth, "its own count"))),
             )
             for depth, runs in by_depth.items()
             if runs
@@ -156,37 +138,6 @@ class Labeller:
             nearest.sightings.append(own)
         return stacks
 
-    def _shallow_passes(self) -> set[Sighting]:
-        """Whole passes of a labelled stack's kernels that have the same few layers every time, as a draft model's."""
-        found = set()
-        for model in self._survey.models:
-            depth = max((own.reading.depth for own in model if own in self._passes), default=0)
-            whole = [own for own in model if 2 * own.reading.depth <= depth and not self._survey.faults[own]]
-            counts = Counter(own.reading.depth for own in whole)
-            found |= {own for own in whole if counts[own.reading.depth] > 1 and own not in self._passes}
-        return found
-
-    def _left_out(self, listed: Collection[GpuEvent], drafts: Collection[Sighting]) -> Iterator[LeftOut]:
-        """One entry for each pass, in however many parts it was seen."""
-        survey = self._survey
-        longest_ns = max((own.wall_ns for own in survey.sightings), default=0)
-        for model in survey.models:
-            labelled = Counter((found.stack, found.depth) for own in model if (found := self._passes.get(own)))
-            stack, depth = max(labelled, key=labelled.__getitem__, default=("layers", 0))
-            in_order = sorted(
-                (own for own in model if not own.reading.has_a_rival and own not in drafts),
-                key=lambda own: own.edges[0],
-            )
-            for earlier, own in zip([None, *in_order], in_order, strict=False):
-                fault = survey.faults[own] or (Fault(Code.OTHER_DEPTH, depth) if depth else None)
-                if not fault or fault.code is Code.DRAFT_STEPS or survey.directions[own] is Direction.BACKWARD:
-                    continue
-                is_accounted_for = own in self._passes or own.first_mark in self._taken or own.has_a_mark_in(listed)
-                is_news = not (is_accounted_for or (earlier and _are_parts_of_one_pass(earlier, own)))
-                if is_news and (depth or own.wall_ns >= _WORTH_LISTING * longest_ns):
-                    reason = f"a run of {own.reading.depth} layers: {fault.cause}"
-                    yield LeftOut(own.chain.gpu.pid, stack, own.span_ns[0], reason, fault.advice)
-
 
 @lru_cache(64)  # most passes have the same names
 def _shared(own: frozenset[str], other: frozenset[str]) -> float:
@@ -194,9 +145,3 @@ def _shared(own: frozenset[str], other: frozenset[str]) -> float:
     telling = {name for name in own if not POINTWISE.search(name)}
     shared = len(telling & other)
     return shared / len(telling) if shared >= _SHARED_NAMES else 0
-
-
-def _are_parts_of_one_pass(earlier: Sighting, later: Sighting) -> bool:
-    """Lost kernels can part a run in two."""
-    is_near = later.edges[0] - earlier.edges[-1] < 3 * len(later.reading.usual)
-    return earlier.frame is later.frame and is_near and not (earlier.end_shown_by and later.start_shown_by)

@@ -4,32 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
-from itertools import pairwise
 
+from layertrack.evidence.advice import Remedy
 from layertrack.evidence.cadence.checks import Peers, first_fault
 from layertrack.evidence.cadence.direction import Direction, directions
 from layertrack.evidence.cadence.disorder import in_order
-from layertrack.evidence.cadence.faults import Code, Fault
 from layertrack.evidence.cadence.likeness import Text
+from layertrack.evidence.cadence.other_repeats import stacks_among
 from layertrack.evidence.cadence.pattern import readings_by_pattern
 from layertrack.evidence.cadence.reading import Reading
+from layertrack.evidence.cadence.shallow import shallow_readings
 from layertrack.evidence.cadence.sighting import Sighting, by_model
 from layertrack.evidence.cadence.weighing import readings_in
-from layertrack.evidence.chain import REPLAY, Chain, Outline
+from layertrack.evidence.chain import FEWEST_REPEATS, REPLAY, Chain, Outline
 from layertrack.evidence.depth import Depth
-from layertrack.evidence.model import Pass, short_name
+from layertrack.evidence.host import Spans
+from layertrack.evidence.judge import Fault
+from layertrack.evidence.model import Pass
+from layertrack.kernel_names import short_name
 
 _MAIN_STACKS = 4  # the heaviest, which a draft model may imitate
-_TRIFLE_SHARE = 0.01  # of the longest stack's time; input preparation has short loops of its own
-_DRAFT_SHARE = 0.7  # of a layer's work names; a draft model has smaller GEMMs
+_MAY_BE_BACKWARD = Fault("it may be a backward pass, and nothing shows which way it runs", Remedy.CPU_ACTIVITY)
+_OUT_OF_ORDER = "its kernels' names are recorded out of order, so some are another layer's"
 _MOST_LANDMARKS = 6
 
 
 class Survey:
     def __init__(self, chain: Chain, depths: Collection[Depth] = (), labelled: Collection[Pass] = ()) -> None:
-        """`depths` serve only for their layer kinds. `labelled` passes are not in the chain."""
+        """`depths` only add a pattern of kinds, or very few layers, to look for. The chain lacks `labelled` passes."""
         self.chain = chain
-        self.sightings = _without_loops(list(_sightings(chain, depths)))
+        self.sightings = stacks_among(list(_sightings(chain, depths)))
+        whole = [own for own in self.sightings if own.start_shown_by and own.end_shown_by and own.reading.signs]
+        known = [depth.layers for depth in depths] + [found.depth for found in labelled]
+        if min(known, default=FEWEST_REPEATS) < FEWEST_REPEATS or chain.alphabet.is_a_drafts or not (whole or known):
+            self.sightings = sorted([*self.sightings, *_shallow_sightings(chain, whole)], key=lambda own: own.edges[0])
         self.models = by_model(self.sightings)
         self.directions = directions(self.models)
         other_layers = self._layers_of_main_stacks(labelled)
@@ -37,7 +45,7 @@ class Survey:
         for model in self.models:
             peers = Peers(model, other_layers)
             for own in model:
-                unsure = Fault(Code.MAY_BE_BACKWARD) if self.directions[own] is Direction.UNSURE else None
+                unsure = _MAY_BE_BACKWARD if self.directions[own] is Direction.UNSURE else None
                 self.faults[own] = first_fault(own, peers) or unsure
 
     def _layers_of_main_stacks(self, labelled: Collection[Pass]) -> set[tuple[frozenset[str], frozenset[str]]]:
@@ -76,11 +84,18 @@ class Survey:
         evidence = (
             f"depth {depth.layers} from {depth.source}; start shown by {own.start_shown_by}, end by {own.end_shown_by}"
         )
+        layers = chain.layers_between(own.edges)
+        if not chain.text.startswith(
+            own.reading.text.codes[own.reading.edges[0] : own.reading.edges[-1]], own.edges[0]
+        ):
+            for layer, edge, mended in zip(layers, own.edges, own.reading.layers, strict=False):
+                if not chain.text.startswith(mended, edge):
+                    layer.question(_OUT_OF_ORDER)
         return Pass(
             chain.gpu.pid,
             depth.stack,
             "cadence",
-            chain.layers_between(own.edges),
+            layers,
             depth.layers,
             evidence + f"; {len(names)} kernels recur in step with the layers" * (len(names) > 1),
             chain.host.phase_of(own.first_mark.launch),
@@ -88,26 +103,12 @@ class Survey:
             uncertain_kernels=own.reading.uncertain_kernels,
         )
 
-    def short_passes_between(self, labelled: list[Sighting]) -> bool:
-        """Whether a layer's work runs between each two passes, as a draft model's does."""
-        chain = self.chain
-        between = {
-            (earlier.reading, chain.text[earlier.edges[-1] : later.edges[0]]) for earlier, later in pairwise(labelled)
-        }
-        return bool(between) and all(
-            any(
-                len(work.intersection(text)) >= _DRAFT_SHARE * len(work)
-                for work in map(chain.alphabet.work.intersection, set(reading.layers))
-            )
-            for reading, text in between
-        )
-
 
 def landmarks(reading: Reading) -> list[str]:
     """The kernels that come equally often in every inner layer: work first, and those that come once first."""
     alphabet = reading.text.alphabet
     in_step = sorted(reading.in_step, key=lambda code: (code not in alphabet.work, reading.in_step[code]))
-    return list(dict.fromkeys(short_name(alphabet.names[code], 48) for code in in_step))
+    return list(dict.fromkeys(short_name(alphabet.names[code]) for code in in_step))
 
 
 def _sightings(chain: Chain, depths: Collection[Depth]) -> Iterator[Sighting]:
@@ -134,10 +135,12 @@ def _with_pattern(readings: list[Reading], text: Text, depth: Depth) -> list[Rea
     return sorted([*found, *apart], key=lambda reading: reading.edges[0])
 
 
-def _without_loops(sightings: list[Sighting]) -> list[Sighting]:
-    """Beside layers that show a norm or attention, a lighter repeat with neither is an optimiser's or the like."""
-    shown = {
-        own for own in sightings if "norm" in own.reading.signs or own.chain.alphabet.attention & own.reading.vocabulary
-    }
-    longest_ns, shown_ns = (max((own.wall_ns for own in group), default=0) for group in (sightings, shown))
-    return [own for own in sightings if own in shown or own.wall_ns > max(shown_ns, _TRIFLE_SHARE * longest_ns)]
+def _shallow_sightings(chain: Chain, deep: list[Sighting]) -> Iterator[Sighting]:
+    """Apart from the `deep` passes, some of whose layers may mix tokens under a name that does not say so."""
+    known: dict[str, list[Reading]] = {}
+    covered = Spans((own.edges[0], own.edges[-1], own) for own in deep)
+    for frame in (part for whole in chain.frames if not whole.is_backward for part in chain.cut_at_calls(whole)):
+        if (codes := chain.text[frame.start : frame.end]) not in known:
+            text = Text(codes, chain.kernels[frame.start : frame.end], chain.alphabet, is_backward=False)
+            known[codes] = list(shallow_readings(text))
+        yield from (Sighting(chain, frame, own) for own in known[codes] if not covered.at(frame.start + own.marks[0]))

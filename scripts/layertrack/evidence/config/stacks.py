@@ -11,9 +11,9 @@ from layertrack.errors import LayerTrackError
 from layertrack.evidence.config import files
 from layertrack.evidence.config.files import INSTEAD, Section, whole_number
 from layertrack.evidence.config.layer_kinds import stated_kinds
-from layertrack.evidence.depth import Depth
+from layertrack.evidence.depth import DRAFT, Depth
 
-# In order of trust. Extra prediction layers (num_nextn_predict_layers, mtp_*) are deliberately absent.
+# In order of trust. Prediction layers are a draft's, and not the model's.
 _COUNT_KEYS = (
     *("num_hidden_layers", "num_layers", "n_layer", "n_layers", "num_layer", "depth", "layers"),
     *("num_transformer_layers", "num_blocks", "n_blocks", "num_visual_blocks", "num_mmdit_layers"),
@@ -23,13 +23,15 @@ _DECODER_KEYS = ("decoder_layers", "num_decoder_layers", "decoder_num_hidden_lay
 _ENCODER_KEYS = ("encoder_layers", "num_encoder_layers", "encoder_num_hidden_layers")
 _SINGLE_STREAM_KEYS = ("num_single_layers", "num_single_dit_layers")
 _TOWER_KEYS = ("vt_num_hidden_layers",)
+_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "mtp_num_layers")
 _DEPTH_KEYS = (*_COUNT_KEYS, *_DECODER_KEYS, *_ENCODER_KEYS, *_SINGLE_STREAM_KEYS, *_TOWER_KEYS)
-_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "transformer_layer_config")
 _NO_STACK = re.compile(r"mtp|nextn|draft|eagle|speculat|quantization")
 # vision_config, visual, audio_tower, vit_config, perceiver_config
 _TOWER = re.compile(
     r"vis(?:ion|ual)|image|img|video|audio|speech|sound|tower|\bv(?:i?t)(?:\b|_)|perceiver|resampler|qformer|projector"
 )
+_DRAFT_INSTEAD = "Pass the draft model's config.json or its folder, or --draft-layers in its place."
 _DEEPEST_SECTION = 4
 _MAIN, _SINGLE_STREAM = "layers", "single_layers"
 
@@ -59,8 +61,25 @@ class _Place:
 
 def stated_depths(num_layers: int | None, config: Path | None) -> list[Depth]:
     """--num-layers wins, since a pipeline stage is shallower than its config."""
-    configured = _config_depths(config) if config else []
+    configured = [depth for depth in _config_depths(config) if not depth.is_mtp] if config else []
     return [Depth(num_layers, "--num-layers")] if num_layers else configured
+
+
+def draft_depth(draft_layers: int | None, draft_config: Path | None, config: Path | None) -> Depth | None:
+    """By --draft-layers, else --draft-config, else the prediction layers of the target's config.
+
+    An MTP draft's own config is a copy of the target's, so there too the prediction layers come first.
+    """
+    try:
+        own = _config_depths(draft_config) if draft_config else []
+    except LayerTrackError as error:
+        raise LayerTrackError(f"--draft-config: {str(error).replace(INSTEAD, _DRAFT_INSTEAD)}") from None
+    if draft_layers:
+        return Depth(draft_layers, "--draft-layers", DRAFT)
+    if own:
+        depth = next((depth for depth in own if depth.is_mtp), None) or main_depth(own) or own[0]
+        return Depth(depth.layers, depth.source, DRAFT, sections=depth.sections)
+    return next((depth for depth in _config_depths(config) if depth.is_mtp), None) if config else None
 
 
 def main_depth(depths: list[Depth]) -> Depth | None:
@@ -123,12 +142,22 @@ def _file_depths(path: Path, origin: str) -> list[Depth]:
         identity = depth.stack if place.is_main or depth.stack != _MAIN else place.path[-1], depth.layers
         is_tower = omits_main or (has_main and (depth.is_tower or place.is_tower))
         stack = _stack_name(place, depth)
-        depths.setdefault(identity, replace(depth, stack=stack, is_tower=is_tower))
+        depths.setdefault(identity, replace(depth, stack=stack, is_tower=is_tower, sections=(place.section, config)))
     caveat = "; the language model's depth is not stated" * omits_main
+    ordered = _in_order(list(depths.values()))
     return [
         replace(depth, source=f"{path.name}{origin} ({depth.source}{caveat})")
-        for depth in _in_order(list(depths.values()))
+        for depth in (ordered and [*ordered, *_prediction_layers(config)])
     ]
+
+
+def _prediction_layers(config: Section) -> list[Depth]:
+    return [
+        Depth(count, place.key(key), DRAFT, is_mtp=True, sections=(place.section, config))
+        for place in _places(_Place(config))
+        for key in _MTP_KEYS
+        if place.is_main and (count := whole_number(place.section.get(key)))
+    ][:1]
 
 
 def _stack_name(place: _Place, depth: Depth) -> str:
