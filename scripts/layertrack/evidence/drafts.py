@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from operator import attrgetter
 
+from layertrack.evidence import names
 from layertrack.evidence.host import Host
 from layertrack.evidence.step_names import step_phase
-from layertrack.evidence.steps.calls import OF_A_DRAFT, Calls
 from layertrack.evidence.steps.order import LaunchOrder, hint_of
 from layertrack.evidence.steps.scopes import stage_of_scope
+from layertrack.evidence.steps.stages import staged
 from layertrack.trace.index import Gpu, GpuEvent
 
 _DRAFT_RUN = re.compile(rb"M+|A+|D+")
@@ -20,7 +21,7 @@ def draft_runs(gpu: Gpu, host: Host, *, is_stated: bool = False) -> list[list[Gp
     if not gpu.work or not (is_stated or _may_speculate(gpu, host)):
         return []
     order = LaunchOrder(host.index, gpu)
-    runs = (run.span() for run in _DRAFT_RUN.finditer(Calls(order, is_draft_stated=is_stated).marks))
+    runs = (run.span() for run in _DRAFT_RUN.finditer(staged(order, is_draft_stated=is_stated).marks))
     return [
         sorted(order.events[start:end], key=attrgetter("start_ns"))
         for start, end in runs
@@ -34,4 +35,4 @@ def _may_speculate(gpu: Gpu, host: Host) -> bool:
     scopes.update(event.name for event in gpu.others)
     return any(
         stage_of_scope(name) in ("M", "A", "D") or "verify" in (step_phase(name) or "") for name in scopes
-    ) or any(hint_of(name) in "vtd" or OF_A_DRAFT.search(name) for name in set(map(attrgetter("name"), gpu.work)))
+    ) or any(hint_of(name) in "vtd" or names.OF_A_DRAFT.search(name) for name in set(map(attrgetter("name"), gpu.work)))

@@ -58,8 +58,8 @@ _BACKWARD_OP = "autograd::engine::evaluate_function"
 # torch/autograd/profiler.py(405): _start_trace
 _PROFILER_SWITCH = re.compile(r"profiler\.py\(\d+\): (_start|stop)_trace$")
 _PROFILER_SUFFIX = "_trace"
-# model.layers.3, recorded as a plain operator by _RecordFunctionFast and by older releases
-_NUMBERED_OP = re.compile(r"(?i)(?:layers?|blocks?|\bh)[._ ]\d")
+# model.layers.3 or a step, recorded as a plain operator by _RecordFunctionFast and by older releases
+_ANNOTATION_OP = re.compile(r"(?i)(?:layers?|blocks?|\bh)[._ ]\d|^ProfilerStep#|^Optimizer\.step#")
 # By category, the names that no handler wants; as regexes around the name, which stands at {}.
 _UNWANTED_NAMES = {
     PYTHON_FRAME: f"(?!{re.escape(MODULE_PREFIX)}){{}}"
@@ -127,7 +127,7 @@ class _Builder:
         self.link_ends: dict[tuple[RowId, object, str], tuple[Row, int]] = {}
         self.annotations = AnnotationReader()
         self.shapes = ShapeReader(_kind_of, self._plan_for)
-        self.is_numbered: dict[str, bool] = {}
+        self.is_annotation: dict[str, bool] = {}
         self.earliest_host_ns: list[int] = []
 
     def read(self, chunks: Iterable[bytes]) -> None:
@@ -240,10 +240,10 @@ class _Builder:
             starts = self._thread(event).forward_op_starts_ns
             starts[number] = max(to_ns(event["ts"]), starts.get(number, 0))
         else:
-            numbered = self.is_numbered.get(name)
-            if numbered is None:
-                numbered = self.is_numbered[name] = bool(_NUMBERED_OP.search(name))
-            if numbered:
+            is_annotation = self.is_annotation.get(name)
+            if is_annotation is None:
+                is_annotation = self.is_annotation[name] = bool(_ANNOTATION_OP.search(name))
+            if is_annotation:
                 self._annotation(event, start, end)
 
     def _backward_link(self, event: Event, start: int, end: int) -> None:

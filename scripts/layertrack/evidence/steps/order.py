@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import re
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache, cached_property
-from itertools import islice
+from itertools import compress, islice
 from operator import attrgetter, eq, le
+from statistics import median_high
 
 from layertrack.evidence import names
 from layertrack.evidence.names import Sign
 from layertrack.trace.index import Gpu, GpuEvent, Thread, TraceIndex
 
-_start_of, _name_of = attrgetter("start_ns"), attrgetter("name")
+_start_of, _end_of, _name_of = attrgetter("start_ns"), attrgetter("end_ns"), attrgetter("name")
 _TELLING = (
     ("v", names.ACCEPTS_DRAFTS),
     ("t", names.BUILDS_DRAFT_TREE),
@@ -23,6 +25,7 @@ _TELLING = (
     ("l", names.LOSS),
     ("o", names.OPTIMIZER),
 )
+BEFORE_THE_CAPTURE_NS = -(2**100)
 _RUN = re.compile(b"\x01+")
 
 
@@ -44,7 +47,7 @@ def hint_of(name: str) -> str:
     if names.SAMPLER.search(name):
         return "s"
     if names.looks_up(name):
-        return "e"
+        return "x" if "backward" in name else "e"
     return "x" if sign is Sign.NONE and not names.POINTWISE.search(name) else "."
 
 
@@ -57,14 +60,15 @@ class LaunchOrder:
         rows = set(map(attrgetter("thread"), filter(None, launches)))
         self.threads: list[Thread] = [thread for row, thread in index.threads.items() if row in rows]
         self.times_ns: list[int] = _launch_times_ns(work) if rows else list(map(_start_of, work))
-        self.first_launched = next((at for at, launch in enumerate(launches) if launch), 0) if rows else 0
         self.places: Sequence[int] = range(len(work))
         self.events = work
         if rows and not all(map(le, self.times_ns, islice(self.times_ns, 1, None))):
             self.places = array("q", sorted(self.places, key=self.times_ns.__getitem__))
             self.events = list(map(work.__getitem__, self.places))
             self.times_ns.sort()
-        hints = "".join(map(hint_of, map(_name_of, self.events)))
+        self.first_launched = bisect_right(self.times_ns, BEFORE_THE_CAPTURE_NS)
+        self.names = {name: hint_of(name) for name in set(map(_name_of, work))}
+        hints = "".join(map(self.names.__getitem__, map(_name_of, self.events)))
         # Where no name is known to be a matrix product, the unknown names are the model's work.
         self.hints = (hints if "g" in hints else hints.replace("x", "g")).encode()
 
@@ -73,6 +77,23 @@ class LaunchOrder:
 
     def between(self, start_ns: int, end_ns: int) -> range:
         return range(bisect_left(self.times_ns, start_ns), bisect_left(self.times_ns, end_ns))
+
+    def length_ns(self, span: range) -> int:
+        return self.events[span.stop - 1].end_ns - self.events[span.start].start_ns
+
+    def time_ns(self, span: range) -> int:
+        """Summed durations, without the waits in communication."""
+        computes = self.hints[span.start : span.stop].replace(b"c", b"\0")
+        events = list(compress(self.events[span.start : span.stop], computes))
+        return sum(map(_end_of, events)) - sum(map(_start_of, events))
+
+    def repeats(self, span: range) -> int:
+        """How often a layer's kernels recur. This only weighs calls against each other, and numbers no layer."""
+        counts = Counter(map(_name_of, self.events[span.start : span.stop]))
+        mixers = [count for name, count in counts.items() if self.names[name] == "a"]
+        return max(mixers, default=0) or median_high(
+            [n for name, n in counts.items() if self.names[name] in "gx"] or [0]
+        )
 
     @cached_property
     def positions(self) -> Sequence[int]:
@@ -97,7 +118,16 @@ class LaunchOrder:
         return next((own for own in self.replays[at : at + 1] if position in own), range(position, position + 1))
 
 
+def paint(marks: bytearray, positions: range, stage: str) -> None:
+    if positions:
+        marks[positions.start : positions.stop] = stage.encode() * len(positions)
+
+
 def _launch_times_ns(work: list[GpuEvent]) -> list[int]:
-    """Work with no launch stays behind the work before it. At the start, it was launched before the capture."""
-    time_ns = -(2**100)
-    return [time_ns := (event.launch.start_ns if event.launch else time_ns) for event in work]
+    """Work with no launch stays behind the work before it, unless the GPU was still busy with older launches."""
+    streams = Counter(map(attrgetter("stream"), work))
+    main = max(streams, key=streams.__getitem__)
+    caught_up = next((at for at, event in enumerate(work) if event.launch and event.stream == main), 0)
+    early_ns = [event.launch.start_ns if event.launch else BEFORE_THE_CAPTURE_NS for event in work[:caught_up]]
+    time_ns = BEFORE_THE_CAPTURE_NS
+    return early_ns + [time_ns := (event.launch.start_ns if event.launch else time_ns) for event in work[caught_up:]]

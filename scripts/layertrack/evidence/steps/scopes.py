@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import cache
 from operator import attrgetter
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from layertrack.evidence.host import outermost
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.evidence.step_names import StepName, read_step_name
-from layertrack.evidence.steps.order import LaunchOrder
+from layertrack.evidence.steps.order import LaunchOrder, paint
 from layertrack.trace.index import MODULE_PREFIX, Scope, Thread
 
 # A draft runs ahead of the target's pass in SGLang (A), and behind it in vLLM and in SGLang's draft-extend (D).
@@ -35,7 +35,7 @@ _STAGE_OF_SCOPE = {
     "F": r"(?i)^(?:\W*|\w+\.|gpu_model_runner: )forward\W*$",
 }
 _PATTERNS = {stage: re.compile(pattern) for stage, pattern in _STAGE_OF_SCOPE.items()}
-_STRONGEST_LAST = "FSOBMAD"  # a draft has its own forward pass and sampler
+_STRONGEST_LAST = "FSOBAD"  # a draft has its own forward pass and sampler
 
 
 class Annotated(NamedTuple):
@@ -53,6 +53,7 @@ class HostSigns:
     def __init__(self, order: LaunchOrder) -> None:
         self._order = order
         self._spans: dict[str, list[range]] = {stage: [] for stage in _STRONGEST_LAST}
+        self.draft_modules: list[range] = []
         self.models: list[tuple[range, str]] = []  # the outermost module calls
         pids = {thread.row[0] for thread in order.threads}
         on_host = [scope for row, thread in order.index.threads.items() if row[0] in pids for scope in thread.scopes]
@@ -70,8 +71,10 @@ class HostSigns:
         return self._order.between(scope.start_ns, scope.end_ns)
 
     def _add(self, scope: Scope) -> None:
-        if stage := stage_of_scope(scope.name):
-            self._spans[stage].append(self._under(scope))
+        if (stage := stage_of_scope(scope.name)) and (positions := self._under(scope)):
+            self._spans["F" if stage == "M" else stage].append(positions)
+            if stage == "M" and not (self.draft_modules and positions.start in self.draft_modules[-1]):
+                self.draft_modules.append(positions)
 
     def _read(self, thread: Thread) -> None:
         backward = thread.backward_ops
@@ -97,9 +100,9 @@ class HostSigns:
         return marks
 
 
-def paint(marks: bytearray, positions: range, stage: str) -> None:
-    if positions:
-        marks[positions.start : positions.stop] = stage.encode() * len(positions)
+def annotation_at(steps: list[Annotated], position: int) -> Annotated | None:
+    at = bisect_right(steps, position, key=lambda step: step.positions.start) - 1
+    return steps[at] if at >= 0 and position in steps[at].positions else None
 
 
 def _on_the_gpu(order: LaunchOrder) -> list[Scope]:

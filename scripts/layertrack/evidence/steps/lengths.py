@@ -1,0 +1,179 @@
+"""Put the turns on the GPU's clock, and say where a step's length is not known."""
+
+from __future__ import annotations
+
+import re
+from array import array
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, pairwise
+from operator import attrgetter
+
+from layertrack.evidence.model import UNKNOWN_PHASE, LeftOut, Pass
+from layertrack.evidence.steps.order import LaunchOrder
+from layertrack.evidence.steps.scopes import annotation_at
+from layertrack.evidence.steps.stages import Staged, staged
+from layertrack.evidence.steps.timeline import NO_STEP, OTHER, STAGES, Step, Timeline
+from layertrack.evidence.steps.turns import TAKES_IN_REQUESTS, Loop, Turn
+from layertrack.trace.calls import KERNEL, REPLAY, call_kind
+from layertrack.trace.index import Gpu, TraceIndex
+
+_STAGE_OF_MARK = {"F": "forward", "L": "forward", "V": "verify", "S": "sampling", "B": "backward", "O": "optimizer"}
+_STAGE_OF_MARK |= dict.fromkeys("MAD", "draft")
+_STAGE_CODES = bytes(STAGES.index(_STAGE_OF_MARK.get(chr(mark), "other")) for mark in range(256))
+_EMBEDS_FIRST = re.compile(rb"[^a]*e")
+# A server with no request to work on waits far longer than a step takes, and than any host takes between two steps.
+_PAUSE_NS, _PAUSE_IN_STEPS = 20_000_000, 5
+_FEWEST_LOST, _LOST_SHARE = 3, 0.02  # of a step's launches; a few calls in any trace launch nothing
+_LOOK_BACK = 2000  # positions, from a step's start to the last model work before it
+_start_of, _end_of = attrgetter("start_ns"), attrgetter("end_ns")
+
+
+def timeline_of(index: TraceIndex, gpu: Gpu, passes: Sequence[Pass] = (), left_out: Sequence[LeftOut] = ()) -> Timeline:
+    if not gpu.work:
+        return Timeline([], array("i"), b"", [])
+    return _Measurer(staged(LaunchOrder(index, gpu), passes), left_out).timeline()
+
+
+class _Measurer:
+    def __init__(self, found: Staged, left_out: Sequence[LeftOut]) -> None:
+        self.found, self.order, self.work, self.loop = found, found.order, found.order.gpu.work, Loop(found)
+        self.turns = self.loop.turns()
+        own = (entry for entry in left_out if entry.pid == self.order.gpu.pid and entry.stack == found.main_stack)
+        self.left_out_ns = sorted(map(_start_of, own))
+        calls = (call for thread in self.order.threads for call in thread.launches if not call.work)
+        self.empty = sorted((call for call in calls if call_kind(call.name) in (KERNEL, REPLAY)), key=_start_of)
+
+    def timeline(self) -> Timeline:
+        stage_of = self._stages_by_place()
+        steps = list(self._steps(stage_of))
+        step_of = array("i", [NO_STEP]) * len(self.work)
+        for number, step in enumerate(steps):
+            step_of[step.places.start : step.places.stop] = array("i", [number]) * len(step.places)
+        return Timeline(steps, step_of, stage_of, list(self._notes()))
+
+    def _stages_by_place(self) -> bytes:
+        order, marks = self.order, bytearray(self.found.marks)
+        for turn in filter(self.loop.verifies, self.turns):
+            marks[turn.start : turn.end] = marks[turn.start : turn.end].replace(b"F", b"V").replace(b"L", b"V")
+        stages = marks.translate(_STAGE_CODES)
+        # A thread that only copies, such as a cache's, works beside the steps.
+        computing = {t.row for t in order.threads if any(e.category == "kernel" for c in t.launches for e in c.work)}
+        for at, event in enumerate(order.events) if len(computing) < len(order.threads) else ():
+            if event.launch and event.launch.thread not in computing:
+                stages[at] = OTHER
+        return bytes(stages if isinstance(order.positions, range) else map(stages.__getitem__, order.positions))
+
+    def _steps(self, stage_of: bytes) -> Iterator[Step]:
+        work, turns = self.work, self.turns
+        firsts = accumulate(map(self._first_place, turns), max)
+        spans = [range(*pair) for pair in pairwise([*firsts, len(work)])]
+        waits = [self._longest_wait(places, stage_of) for places in spans]
+        pauses = [
+            wait_ns > max(_PAUSE_NS, _PAUSE_IN_STEPS * (work[cut - 1].end_ns - work[places.start].start_ns))
+            for places, (wait_ns, cut) in zip(spans, waits, strict=True)
+        ]
+        are_rare = 2 * sum(pauses) <= len(turns)
+        for turn, following, places, (_, cut), pauses_after in zip(
+            turns, [*turns[1:], None], spans, waits, pauses, strict=True
+        ):
+            if not places:
+                continue
+            phase = following.phase if following else turn.phase
+            # Running requests go on at once, so a pause before a decode step is a stall, as one in every step is.
+            may_wait = not following or TAKES_IN_REQUESTS.search(phase) or (phase == UNKNOWN_PHASE and are_rare)
+            ends_early = phase != turn.phase or bool(pauses_after and may_wait)
+            own = range(places.start, cut) if ends_early else places
+            is_lost = self._is_lost(turn)
+            why = "the profiler lost some of its kernels" if is_lost else self._why_unknown(turn, following, places)
+            end_ns = None
+            if not why and places.stop < len(work):
+                last_ns = max(map(_end_of, work[own.start : own.stop])) if ends_early else work[own.stop].start_ns
+                end_ns = min(last_ns, work[own.stop].start_ns)
+            name = turn.annotation.name if turn.annotation else None
+            yield Step(own, work[own.start].start_ns, end_ns, why, is_lost, turn.phase, name)
+
+    def _first_place(self, turn: Turn) -> int:
+        """Work that runs beside the step before, such as this one's preparation, does not end that step."""
+        order, work = self.order, self.work
+        opening = max([turn.start, *(call.positions.start for call in turn.calls[:1])])
+        prepared = sorted(order.places[turn.start : opening + 1])
+        last = turn.start
+        while (last := max(order.hints.rfind(letter, max(turn.start - _LOOK_BACK, 0), last) for letter in b"ga")) >= 0:
+            if self.found.marks[last] in b"FLBMAD" or last < order.first_launched:
+                busy = order.places[last]
+                later = (place for place in prepared if work[place].start_ns >= work[busy].end_ns)
+                rest = filter(busy.__lt__, order.places[opening : turn.end])
+                return next(chain(later, rest), prepared[-1])
+        return prepared[0]
+
+    def _longest_wait(self, places: range, stage_of: bytes) -> tuple[int, int]:
+        """After a step's last work of a known stage: the wait's length, and the place that ends it."""
+        work, known = self.work, len(stage_of[places.start : places.stop].rstrip(bytes([OTHER])))
+        rest = range(places.start + (known or len(places)), min(places.stop + 1, len(work)))
+        return max(((work[at].start_ns - work[at - 1].end_ns, at) for at in rest if at), default=(0, places.stop))
+
+    def _is_lost(self, turn: Turn) -> bool:
+        if turn.start < self.order.first_launched:
+            return False
+        times_ns = self.order.times_ns
+        first, end = (
+            bisect_left(self.empty, times_ns[min(at, len(times_ns) - 1)], key=_start_of)
+            for at in (turn.start, turn.end)
+        )
+        kinds = Counter(call_kind(call.name) for call in self.empty[first:end])
+        return bool(kinds[REPLAY]) or kinds[KERNEL] >= max(_FEWEST_LOST, _LOST_SHARE * (turn.end - turn.start))
+
+    def _why_unknown(self, turn: Turn, following: Turn | None, places: range) -> str | None:
+        if not following or places.stop == len(self.work):
+            is_shown = turn.calls or turn.annotation or self.found.host.profiler_steps
+            return "the capture ends before the next step" if is_shown else "nothing shows where a step begins"
+        if self._pauses_between(turn, following):
+            return "the capture pauses in it"
+        if turn is self.turns[0] and not self._is_opening_shown(turn, following):
+            return "the capture opens in it"
+        if following.is_by_passes:
+            main = next(call.positions for call in turn.calls if call.is_main)
+            at = bisect_right(self.left_out_ns, self.order.events[main[len(main) // 2]].start_ns)
+            if any(time_ns < self.work[places.stop].start_ns for time_ns in self.left_out_ns[at : at + 1]):
+                return "a pass without guides follows it, so it may be two steps"
+        return None
+
+    def _pauses_between(self, turn: Turn, following: Turn) -> bool:
+        """The profiler was stopped, or another run was appended."""
+        launches = [launch for own in (turn, following) if (launch := self.order.events[own.start].launch)]
+        if len(launches) < 2:
+            return False
+        (pid, _), (next_pid, _) = (launch.thread for launch in launches)
+        switches_ns = self.order.index.profiler_switches_ns.get(pid, ())
+        steps = (annotation_at(self.found.host.profiler_steps, own) for own in (turn.end - 1, following.start))
+        numbers = [int(found[0]) for step in steps if step and (found := re.search(r"\d{1,9}$", step.text))]
+        return (
+            pid != next_pid
+            or any(launches[0].start_ns < time_ns < launches[1].start_ns for time_ns in switches_ns)
+            or (len(numbers) == 2 and numbers[1] - numbers[0] not in (0, 1))
+        )
+
+    def _is_opening_shown(self, turn: Turn, following: Turn) -> bool:
+        order = self.order
+        if self.loop.trains and (turn.start < order.first_launched or len(turn.calls) < len(following.calls)):
+            return False  # the capture may have missed some micro-batches
+        step = annotation_at(self.found.host.profiler_steps, turn.start)
+        if turn.annotation or (step and step.positions.start == turn.start) or not turn.calls:
+            return True
+        first = turn.calls[0]
+        return bool(
+            any(call.is_labelled for call in turn.calls)
+            or (first.is_main and order.events[first.positions.start].launch)
+            or _EMBEDS_FIRST.match(order.hints, first.positions.start, first.positions.stop)
+        )
+
+    def _notes(self) -> Iterator[str]:
+        first_ns = self.order.times_ns[self.order.first_launched]
+        if lost := sum(call_kind(call.name) == REPLAY and call.start_ns > first_ns for call in self.empty):
+            yield f"Graph replays with no kernels in the trace: {lost}. They were lost, or ran after the capture."
+        if self.loop.trains and not self.loop.optimises:
+            yield "The capture shows no optimiser, so a step may be only one micro-batch."
+        if self.found.has_smaller_model:
+            yield "A smaller model runs between the passes, and counts as other. If it is a draft, pass --draft-config."
