@@ -5,7 +5,6 @@ import json
 
 import pytest
 
-from layertrack.analysis.groups import size_in
 from support.labels import labelled
 from support.nested import Kernel, record
 from support.product import label
@@ -22,22 +21,6 @@ def slowed(layer_id, **changes):
 
 def waiting(us):
     return [Kernel("gemm_256x32", us=100, gap_us=us)]
-
-
-@pytest.mark.parametrize(
-    ("annotation", "size"),
-    [
-        ("step[DECODE bs=64]", (64, None)),
-        ("step[EXTEND bs=15 toks=15360]", (15, 15360)),
-        ("execute_context_2(6144)_generation_3(3)", (5, 6147)),
-        ("execute_32_context_0(sq0sk0)_generation_32(sq32sk32785)", (32, 32)),
-        ("execute_context_1(888_788544)_generation_0(0)", (1, 888)),
-        ("execute_new_1_cached_3", (4, None)),
-        ("ProfilerStep#6", None),
-    ],
-)
-def test_the_size_in_a_step_annotation(annotation, size):
-    assert size_in(annotation) == size
 
 
 def test_passes_are_pooled_by_their_stated_size_which_the_csv_gives(tmp_path):

@@ -1,10 +1,14 @@
 """Own time against its definition, instant by instant, and figures that must add up on any trace."""
 
 import random
+from collections import Counter
+from itertools import pairwise
 
 import pytest
 
-from layertrack.analysis.own_time import Clock
+from layertrack.analysis.figures import analyse
+from layertrack.analysis.ledger import Ledger
+from layertrack.evidence.steps.timeline import Step, Timeline
 from layertrack.trace.indexer import read_index
 from support.labels import labelled
 from support.nested import Kernel, causal_lm, layers, module, record
@@ -13,8 +17,9 @@ from synthetic import random_case
 ALL_REDUCE = "ncclDevKernel_AllReduce"
 
 
-def clock_of(tmp_path, *kernels):
-    return Clock(read_index(record(*kernels).write(tmp_path / "trace.json")).gpus[0].work)
+def ledger_of(tmp_path, *kernels):
+    index = read_index(record(*kernels).write(tmp_path / "trace.json"))
+    return analyse(index, [], [], gpus=index.gpus).ledgers[index.gpus[0].pid]
 
 
 def random_kernel(chance):
@@ -23,18 +28,22 @@ def random_kernel(chance):
 
 
 def charged_instant_by_instant(work):
-    own_us, idle_us = [0] * len(work), 0
+    """For each microsecond, the place that has it, or None."""
+    streams = {event.stream: [other.name for other in work if other.stream == event.stream] for event in work}
+    beside = {stream for stream, names in streams.items() if 2 * names.count(ALL_REDUCE) >= len(names)}
+
+    def rank(place):
+        communicates = work[place].name == ALL_REDUCE
+        return communicates, communicates and work[place].stream in beside, place
+
+    charged = {}
     for now_ns in range(work[0].start_ns, max(event.end_ns for event in work), 1000):
         oldest = {}
         for place, event in enumerate(work):
             if event.start_ns <= now_ns < event.end_ns:
                 oldest.setdefault(event.stream, place)
-        computing = [place for place in oldest.values() if work[place].name != ALL_REDUCE]
-        if oldest:
-            own_us[min(computing or oldest.values())] += 1
-        else:
-            idle_us += 1
-    return own_us, idle_us
+        charged[now_ns] = min(oldest.values(), key=rank, default=None)
+    return charged
 
 
 @pytest.mark.parametrize(
@@ -48,15 +57,31 @@ def charged_instant_by_instant(work):
     ids=["launched early", "beside an older kernel", "hidden communication", "waiting behind communication"],
 )
 def test_who_is_charged(tmp_path, kernels, own_us):
-    assert [own_ns / 1000 for own_ns in clock_of(tmp_path, *kernels).own_ns] == own_us
+    assert [own_ns / 1000 for own_ns in ledger_of(tmp_path, *kernels).own_ns] == own_us
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_every_instant_is_charged_once(tmp_path, seed):
     chance = random.Random(seed)
-    clock = clock_of(tmp_path, *(random_kernel(chance) for _ in range(25)))
-    found = [own_ns // 1000 for own_ns in clock.own_ns], clock.idle_until_ns[-1] // 1000
-    assert found == charged_instant_by_instant(clock.work)
+    ledger = ledger_of(tmp_path, *(random_kernel(chance) for _ in range(25)))
+    charged = Counter(charged_instant_by_instant(ledger.work).values())
+    assert [own_ns // 1000 for own_ns in ledger.own_ns] == [charged[place] for place in range(25)]
+    assert ledger.idle_in(ledger.whole()) // 1000 == charged[None]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_work_that_crosses_a_steps_edge_is_shared_to_the_instant(tmp_path, seed):
+    chance = random.Random(seed)
+    (gpu,) = read_index(record(*(random_kernel(chance) for _ in range(25))).write(tmp_path / "trace.json")).gpus
+    edges_ns = sorted({gpu.work[place].start_ns for place in (0, 5, 11, 12, 19, 24)})
+    steps = [Step(range(0), start, end, None, False, "decode", None) for start, end in pairwise(edges_ns)]
+    ledger = Ledger(gpu, [], Timeline(steps, [], bytes(25), []))
+    charged = charged_instant_by_instant(gpu.work)
+    for span in map(ledger.span_of, steps):
+        found = Counter({entry.place: entry.own_ns // 1000 for entry in ledger.entries(span)})
+        found[None] = sum(gap.end_ns - gap.start_ns for gap in ledger.gaps(span)) // 1000
+        assert found == Counter(charged[now_ns] for now_ns in range(span.start_ns, span.end_ns, 1000))
+        assert sum(stage.own_ns for stage in ledger.stages(span)) + ledger.idle_in(span) == span.length_ns
 
 
 def assert_adds_up(report):
@@ -71,6 +96,11 @@ def assert_adds_up(report):
             terms = [step["layers_us"], step["outside_busy_us"], step["outside_idle_us"]]
             assert min(terms) >= 0
             assert sum(terms) == pytest.approx(step["total_us"], abs=1e-6)
+    for like in report["steps"]:
+        stages_us = sum(stage["own_us"] for stage in like["stages"])
+        assert stages_us + like["idle_us"] == pytest.approx(like["total_us"], abs=1e-6)
+        assert sum(cause["idle_us"] for cause in like["idle_causes"]) == pytest.approx(like["idle_us"], abs=1e-6)
+        assert like["min_us"] - 0.01 <= like["total_us"] <= like["max_us"]
     for group in report["layer_groups"]:
         assert all(0 < outlier["cause_excess_us"] <= outlier["excess_us"] for outlier in group["outliers"])
 

@@ -98,7 +98,7 @@ def like_steps(ledger: Ledger, causes: IdleCauses) -> Iterator[LikeSteps]:
     for (phase, size), alike in stated.items():
         for steps in [alike] if size.settles(phase) else _by_compute_time(alike, ledger):
             known = [step for step in steps if step.end_ns is not None]
-            sound = known or [step for step in steps if not step.is_lost]
+            sound = known or [step for step in _uncut(steps, ledger) if not step.is_lost]
             measured = list(map(ledger.span_of, sound or steps))
             middle = _middle(measured)
             # The hole that lost records leave must not pass for idle time.
@@ -106,10 +106,16 @@ def like_steps(ledger: Ledger, causes: IdleCauses) -> Iterator[LikeSteps]:
             yield LikeSteps(ledger, phase, size, steps, measured, _mean_stages(ledger, middle), idle)
 
 
+def _uncut(steps: list[timeline.Step], ledger: Ledger) -> list[timeline.Step]:
+    """Of steps of unknown length. The capture's first is then only a remainder, so any other tells more."""
+    return [step for step in steps if step is not ledger.steps[0]] or steps
+
+
 def _by_compute_time(steps: list[timeline.Step], ledger: Ledger) -> list[list[timeline.Step]]:
     """A step that the capture cut has less work than its like, and must not make a group of its own."""
     times_ns = {at: ledger.compute_ns(ledger.span_of(step)) for at, step in enumerate(steps)}
-    groups = by_time({at: ns for at, ns in times_ns.items() if steps[at].end_ns is not None} or times_ns)
+    whole = {step.start_ns for step in [step for step in steps if step.end_ns is not None] or _uncut(steps, ledger)}
+    groups = by_time({at: time_ns for at, time_ns in times_ns.items() if steps[at].start_ns in whole})
     usual_ns = [times_ns[group[len(group) // 2]] for group in groups]
     for at in times_ns.keys() - {at for group in groups for at in group}:
         distances_ns = [abs(time_ns - times_ns[at]) for time_ns in usual_ns]

@@ -105,7 +105,7 @@ class Figures(NamedTuple):
     coverage: list[Coverage]
     splitter: Splitter
     ledgers: dict[RowId, Ledger]  # by GPU
-    steps: list[LikeSteps]  # those with the most time first
+    steps: list[LikeSteps]  # those with the most GPU work first
     idle_causes: IdleCauses
 
     def guides(self) -> list[Measured]:
@@ -133,7 +133,7 @@ def analyse(
             ledgers[gpu.pid] = Ledger(gpu, own, timeline, also_communication)
     causes = IdleCauses(index, ledgers.values(), reads_frames=reads_frames)
     steps = [like for ledger in ledgers.values() for like in like_steps(ledger, causes)]
-    steps.sort(key=lambda like: -len(like.steps) * like.total_ns)
+    steps.sort(key=lambda like: -len(like.steps) * (like.total_ns - like.idle_ns))
     number_of = {(like.ledger, step.start_ns): at for at, like in enumerate(steps) for step in like.steps}
     splitter, sizes, groups, listed = Splitter(index, reference), Sizes(index), [], {}
     for row in rows:

@@ -21,12 +21,14 @@ from typing import NamedTuple
 
 from layertrack.analysis.ledger import Gap, Ledger, Span, Stretch
 from layertrack.analysis.own_time import first_claims, start_of
+from layertrack.evidence.step_names import read_step_name
 from layertrack.trace.index import Row, TraceIndex
 from layertrack.trace.indexer import ODD_EVENT, PYTHON_FRAME, row_of
 from layertrack.trace.launches import rank_prefix
 from layertrack.trace.times import to_ns
 
-FRAME, OPERATOR, CALL, OVERHEAD, POOLED = "frame", "operator", "runtime call", "profiler overhead", "pooled"
+FRAME, OPERATOR, CALL, OVERHEAD = "frame", "operator", "runtime call", "profiler overhead"
+ANNOTATION, POOLED = "annotation", "pooled"
 _KINDS = {PYTHON_FRAME: FRAME, "cpu_op": OPERATOR, "Operator": OPERATOR, "overhead": OVERHEAD}
 _BUFFER_REQUEST = "Activity Buffer Request"  # the profiler's own cost, under whatever category
 _SHORTEST_WAIT_NS = 5_000  # kernels that are already queued follow each other sooner than this
@@ -87,6 +89,8 @@ class _Wait(NamedTuple):
 class IdleCauses:
     def __init__(self, index: TraceIndex, ledgers: Iterable[Ledger], *, reads_frames: bool) -> None:
         self._index, self._ledgers, self.reads_frames = index, list(ledgers), reads_frames
+        self.has_frames = not index.categories.isdisjoint(_KINDS)
+        self._annotated: dict[Row, list[_Piece]] = {}
 
     def of(self, ledger: Ledger, stretches: Iterable[Stretch], *, per: int = 1, calls_only: bool = False) -> Idle:
         """The idle time in these stretches, divided by `per`."""
@@ -117,7 +121,7 @@ class IdleCauses:
     def _claims(self, wait: _Wait, with_frames: bool) -> Iterator[tuple[int, int, tuple[int, tuple[Doing, ...]]]]:
         """The profiler's overhead comes first. Autograd's thread records nothing until another hands it work."""
         if with_frames:
-            sources = [self._pieces.get(key, []) for key in wait.keys]
+            sources = [self._pieces.get(key, []) for key in wait.keys] + [self._annotations(wait.threads[0])]
         else:
             calls = self._index.threads[wait.threads[0]].launches
             first = max(bisect_right(calls, wait.start_ns, key=start_of) - 2, 0)  # a driver call may nest in another
@@ -147,7 +151,7 @@ class IdleCauses:
                 spans[key].append((start_ns, end_ns, _doing(name, kind)))
 
         needles = [f'"{word}"'.encode() for word in (*_KINDS, _BUFFER_REQUEST)]
-        for event in events_holding(self._index, *needles) if wanted else ():
+        for event in events_holding(self._index, *needles) if wanted and self.has_frames else ():
             with suppress(*ODD_EVENT):
                 kind = OVERHEAD if event["name"] == _BUFFER_REQUEST else _KINDS[event["cat"]]
                 row, start_ns = row_of(event), to_ns(event["ts"])
@@ -157,6 +161,13 @@ class IdleCauses:
             for call in thread.launches if row in wanted else ():
                 note(row, call.start_ns, call.end_ns, call.name, CALL)
         return {key: _innermost(own) for key, own in spans.items()}
+
+    def _annotations(self, row: Row) -> list[_Piece]:
+        """They do not nest with frames, so they only name what nothing else does: a data loader, say."""
+        if row not in self._annotated:
+            scopes = (scope for scope in self._index.threads[row].scopes if not read_step_name(scope.name))
+            self._annotated[row] = _innermost([(s.start_ns, s.end_ns, _doing(s.name, ANNOTATION)) for s in scopes])
+        return self._annotated[row]
 
 
 @cache

@@ -62,10 +62,6 @@ class Measured(NamedTuple):
             return max(self.uncovered_ns, self.wall_ns - self.busy_ns, self.idle_ns) - self.idle_ns
         return self.uncovered_ns - self.idle_ns if self.places else 0
 
-    @property
-    def clock(self) -> Ledger:
-        return self.ledger
-
     def events(self) -> list[GpuEvent]:
         return self.ledger.events_at(self.places)
 

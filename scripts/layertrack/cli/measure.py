@@ -11,7 +11,6 @@ from layertrack.report.blocks import Topic
 from layertrack.report.result import Result
 from layertrack.report.steps import steps_topic
 from layertrack.trace.index import TraceIndex
-from layertrack.trace.indexer import PYTHON_FRAME
 from layertrack.view.guides import guide_rows
 
 
@@ -33,13 +32,9 @@ def measure(
         options.communication_regex,
         gpus=request.gpus,
         kept=kept,
-        reads_frames=bool(options.breakdown or options.markdown or options.html) and _has_frames(index),
+        reads_frames=bool(options.breakdown or options.markdown or options.html),
     )
 
 
 def step_topics(result: Result, options: argparse.Namespace) -> list[Topic]:
-    return [steps_topic(result.figures, has_frames=_has_frames(result.trace))]
-
-
-def _has_frames(index: TraceIndex) -> bool:
-    return not index.categories.isdisjoint((PYTHON_FRAME, "cpu_op", "overhead"))
+    return [steps_topic(result.figures)]

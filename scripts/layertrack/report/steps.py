@@ -31,8 +31,7 @@ _METHOD = (
 )
 
 
-def steps_topic(figures: Figures, *, has_frames: bool) -> Topic:
-    """`has_frames` says that the trace holds Python frames or operators."""
+def steps_topic(figures: Figures) -> Topic:
     shown = _shown(figures.steps)
     keys = {
         "steps": [_keys(like, figures) for like in figures.steps[:_MOST_KEYS]],
@@ -41,7 +40,7 @@ def steps_topic(figures: Figures, *, has_frames: bool) -> Topic:
     if not shown:
         return Topic("Steps", keys=keys)
     main, others = shown[0], shown[1:_MOST_SAID]
-    suggests = has_frames and not figures.idle_causes.reads_frames
+    suggests = figures.idle_causes.has_frames and not figures.idle_causes.reads_frames
     brief = [
         *(Sentence(step_sentence(like, figures)) for like in others),
         *_idle_sentences(main, suggests_breakdown=suggests),
@@ -83,7 +82,7 @@ def _title(like: LikeSteps, figures: Figures) -> str:
 def _length(like: LikeSteps) -> str:
     totals_ns = like.totals_ns
     if not like.is_length_known:
-        return f"{lasting(like.total_ns)} from its first GPU work to its last (the wait for the next is unknown)"
+        return f"{lasting(like.total_ns)} (full length unknown: {like.steps[-1].why_unknown})"
     spread = f", {lasting(totals_ns[0])} to {lasting(totals_ns[-1])}" * (totals_ns[-1] > _WIDE_RANGE * totals_ns[0])
     return f"{lasting(like.total_ns)} ({f'median of {len(totals_ns):,}{spread}' if totals_ns[1:] else 'one measured'})"
 
@@ -106,9 +105,10 @@ def step_sentence(like: LikeSteps, figures: Figures) -> str:
         for name, time_ns in _terms_ns(like).items()
         if _share(time_ns, like) > _NEGLIGIBLE
     ]
+    verb = "takes" if like.is_length_known else "spans"
     exposed = _share(like.communication_ns, like)
     ending = f"; {percent(exposed)} of the step is exposed communication." if exposed >= _WORTH_SAYING else "."
-    return f"{'An' if title[0] in 'aeiou' else 'A'} {title} takes {_length(like)}: {', '.join(terms)}{ending}"
+    return f"{'An' if title[0] in 'aeiou' else 'A'} {title} {verb} {_length(like)}: {', '.join(terms)}{ending}"
 
 
 def cause_name(cause: Cause) -> str:
@@ -197,6 +197,8 @@ def _caveats(figures: Figures) -> Iterator[Caveat]:
     lost = Counter(step.why_unknown for ledger in figures.ledgers.values() for step in ledger.steps if step.is_lost)
     for why, count in lost.most_common(2):
         yield Caveat("lost records", f"the length of {counted(count, 'step')} is unknown, since {why}.")
+    notes = dict.fromkeys(note for ledger in figures.ledgers.values() for note in ledger.notes)
+    yield from (Caveat("steps", note[:1].lower() + note[1:]) for note in list(notes)[:_MOST_SAID])
     if wait_ns := max((sum(ledger.start_waits_ns.values()) for ledger in figures.ledgers.values()), default=0):
         yield Caveat(
             "start wait",
