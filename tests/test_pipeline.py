@@ -88,6 +88,41 @@ def test_a_transfer_that_the_layers_do_not_wait_for_is_no_receive(tmp_path):
         labelled(tmp_path, recording).is_exact()
 
 
+def verdict(folder, info, *flags, lead="prepare", work=WORK, scopes=True):
+    model = module("Stage", lead, "add_positions", *(module("Block", *work) for _ in range(4)), *HEAD)
+    result = labelled(folder, Distributed(record(model, model, scopes=scopes), info), "--num-layers", 4, *flags)
+    (stack,) = result.report["stacks"]
+    assert any("later pipeline stage" in note for note in result.report["notes"]) == (
+        stack["verification"] != "verified"
+    )
+    return stack["verification"]
+
+
+@pytest.mark.parametrize("scopes", [True, False])
+def test_a_rank_of_several_that_shows_no_embedding_has_no_verified_l0(tmp_path, scopes):
+    info = {"rank": 2, "world_size": 4}
+    assert verdict(tmp_path, info, scopes=scopes) == "unverified"
+    assert verdict(tmp_path, info, "--first-layer", 0, scopes=scopes) == "asserted"
+    assert verdict(tmp_path, info, *config(tmp_path, num_hidden_layers=4), scopes=scopes) == "verified"
+    assert verdict(tmp_path, {"rank": 0, "world_size": 4}, scopes=scopes) == "verified"
+    for lead in ("index_select", "vectorized_gather_kernel", "cudnn_convolution_fprop"):
+        assert verdict(tmp_path, info, lead=lead, scopes=scopes) == "verified"
+
+
+@pytest.mark.parametrize(
+    ("groups", "exchange", "expected"),
+    [
+        ([[0, 1, 2, 3], [2]], ["nccl_all_reduce"], "verified"),
+        ([[0, 1, 2, 3], [2]], [], "unverified"),
+        ([[0, 1, 2, 3], [2, 3], [0, 2]], ["nccl_all_reduce"], "unverified"),
+    ],
+    ids=["tensor parallel", "four stages", "two stages of two"],
+)
+def test_layers_that_span_every_rank_leave_no_room_for_stages(tmp_path, groups, exchange, expected):
+    info = {"rank": 2, "world_size": 4, "pg_config": [{"pg_desc": "undefined", "ranks": ranks} for ranks in groups]}
+    assert verdict(tmp_path, info, work=(*WORK, *exchange)) == expected
+
+
 def interleaved(*first_layers, scopes=True):
     chunks = [
         module("Chunk", *[embedding()] * (not first), *(layer(first + n, module("Block", *WORK)) for n in range(4)))

@@ -246,6 +246,16 @@ def test_layers_grouped_in_containers_are_one_stack(tmp_path, size, container, f
     assert labelled(tmp_path, record(model, model), *flags).is_exact().stacks == [("DecoderLayer", 8, 2)]
 
 
+def test_wrapped_containers_name_their_blocks_and_open_at_that_depth(tmp_path):
+    stack = layers(blocks(8))
+    segments = (module("CheckpointWrapper", module("Sequential", *stack[at : at + 2])) for at in range(0, 8, 2))
+    recording = record(causal_lm(*segments))
+    result = labelled(tmp_path, recording)
+    assert result.stacks == [("Sequential", 4, 1)]
+    assert any("8 DecoderLayer" in note for note in result.report["notes"])
+    assert labelled(tmp_path, recording, "--num-layers", 8).is_exact().stacks == [("DecoderLayer", 8, 1)]
+
+
 def test_a_container_of_a_layers_halves_is_the_layer(tmp_path):
     stack = [module("Sequential", *(module("PreNorm", norm(), half()) for half in (attention, mlp))) for _ in range(6)]
     labelled(tmp_path, record(causal_lm(*layers(stack)))).is_exact()

@@ -84,10 +84,12 @@ def by_operators(thread: HostThread, backward: list[Span], nodes_ns: list[int]) 
             continue
         own, until_ns = owner.kernel_names(), inside_ns[-1] + 1
         again = Counter(e.name for call in launches_between(thread.thread, inside_ns[0], until_ns) for e in call.work)
-        # No end is kept of the last operator, so it runs for as long as the layer has kernels left.
+        # No end is kept of the last operator, so it runs for as long as the layers have kernels left.
+        layers = max(round(again.total() / own.total()), 1)
+        whole = Counter({name: layers * count for name, count in own.items()})
         for call in launches_between(thread.thread, until_ns, end_ns):
             names = Counter(event.name for event in call.work)
-            if names - (own - again) or thread.backward.at(call.start_ns) is not thread.backward.at(inside_ns[-1]):
+            if names - (whole - again) or thread.backward.at(call.start_ns) is not thread.backward.at(inside_ns[-1]):
                 break
             again, until_ns = again + names, call.start_ns + 1
         enough = _SAME_SHARE * again.total()
