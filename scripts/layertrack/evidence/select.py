@@ -77,8 +77,9 @@ class _Decider:
         self._go_on_with(apply_first_layer(decision.passes, self.index, request.numbering, fitting))
         self._mention_inner_blocks()
         training = training_passes(self.host, decision.passes, self.scoped)
-        decision.passes += [found for found in unscoped.backward_passes() if found.forward not in training.linked]
+        decision.passes += unscoped.backward_passes(training.linked)
         decision.extend(training)
+        decision.extend(unscoped.drafts())
 
     def _mention_inner_blocks(self) -> None:
         labelled = set(self.decision.passes)

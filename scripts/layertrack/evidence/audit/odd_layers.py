@@ -63,7 +63,8 @@ def doubt_odd_layers(odd: list[Odd], gpu: Gpu) -> None:
             each.own.layer.question(_LOST)
     # Beside a layer that is in doubt anyway, the smallest move is part of the same fault.
     for move in moves:
-        is_traced = move.is_adjacent or move.names in (move.taker.extra, move.giver.missing)
+        is_whole = move.names in (move.taker.extra, move.giver.missing)
+        is_traced = move.is_adjacent or (is_whole and not move.giver.own.is_edge)  # an edge lacks some by design
         if is_traced and (move.giver.own.layer.doubt or move.taker.own.layer.doubt):
             move.doubt_both()
 
