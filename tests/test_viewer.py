@@ -1,14 +1,14 @@
 """The viewer in headless Chromium, beside the real Perfetto UI on a loopback port."""
 
+import re
 import shutil
 
 import pytest
 
-from layertrack.report.page_parts.markup import duration
-from support.browser import PerfettoFrame, assert_fills, run_script, site
-from support.product import report_of
+from support.browser import PerfettoFrame, assert_fills, site
+from support.product import compact_view, labelled_view
 from support.reports import made_up_report, write_report
-from synthetic import Capture, Model, generate, generate_ranks, merge, read_events, span_ns
+from synthetic import Capture, Model, generate, read_events, span_ns
 
 pytestmark = pytest.mark.browser
 
@@ -16,14 +16,8 @@ DEPTH, PASSES, SLOW_LAYER = 8, 3, 5
 MARKUP = "</script><!--<img src=x onerror=alert(1)>"
 
 
-def written(script, source, output, *flags):
-    result = run_script(script, "--trace", source, "--output", output, *flags)
-    assert result.returncode == 0, result.stderr
-    return output
-
-
 def label(trace, folder, *flags):
-    return written("add_layer_track.py", trace.write(folder / "source.json"), folder / "labelled.json.gz", *flags)
+    return labelled_view(trace.write(folder / "source.json"), *flags, name="labelled.json.gz")
 
 
 def guides_in(path):
@@ -34,10 +28,6 @@ def guides_in(path):
 
 def whole_pass(guides, pass_index):
     return guides[pass_index, 0][0], guides[pass_index, DEPTH - 1][1]
-
-
-def has_row(rows, prefix):
-    return any(row.startswith(prefix) for row in rows)
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +43,8 @@ def test_opens_on_the_first_pass_and_follows_every_way_of_choosing(opened, label
     requests = []
     with opened(labelled, prepare=lambda page: page.on("request", lambda one: requests.append(one))) as page:
         perfetto = PerfettoFrame(page)
-        assert [row.startswith("Layer guide") for row in perfetto.pinned_rows()] == [True]
-        assert has_row(perfetto.open_rows(), "GPU lane")
+        perfetto.wait_for_rows("Layer guide", "GPU lane 1", "GPU lane 2")
+        assert perfetto.pinned_rows() == []
         assert_fills(perfetto.window_ns(), whole_pass(guides, 0), 1)
         assert page.is_disabled("#previous-pass")
         assert page.is_hidden("#problem")
@@ -85,76 +75,67 @@ def test_opens_on_the_first_pass_and_follows_every_way_of_choosing(opened, label
     assert not [request.url for request in requests if token in request.headers.get("referer", "")]
 
 
-def test_a_click_before_the_trace_has_arrived_is_not_lost(opened, labelled):
-    held = []
-    with opened(labelled, prepare=lambda page: page.route("**/trace?*", lambda route: held.append(route))) as page:
-        page.get_by_text("Reading the trace").wait_for()
-        page.click(".heat [data-pass='1'] [data-layer='4']")
-        while not held:
-            page.wait_for_timeout(20)
-        held[0].continue_()
-        perfetto = PerfettoFrame(page)
-        guide = guides_in(labelled)[1, 4]
-        perfetto.wait_for_window_under(2 * (guide[1] - guide[0]))
-        assert_fills(perfetto.window_ns(), guide, 0.9)
-
-
 def test_a_click_outlasts_a_slow_load_and_then_yields_to_the_user(opened, labelled):
     held = []
 
-    def hold_the_engine(page):
-        page.context.route("**/*.wasm", lambda route: held.append(route))
+    def hold_the_trace_and_the_engine(page):
+        page.context.route(re.compile(r"\.wasm$|/trace\?"), lambda route: held.append(route))
+        # Counts the page's timers that still run, of which one repeats the zoom.
+        page.add_init_script("""{
+            const [start, stop] = [setInterval, clearInterval];
+            window.timers = new Set();
+            setInterval = (...given) => [...timers.add(start(...given))].at(-1);
+            clearInterval = (id) => (timers.delete(id), stop(id));
+        }""")
 
-    with opened(labelled, prepare=hold_the_engine) as page:
-        with page.expect_console_message(lambda message: "Could not scroll to time range" in message.text):
-            page.click(".heat [data-pass='1'] [data-layer='4']")
-        for route in held:
+    def release(ending):
+        while not (waiting := [route for route in held if ending in route.request.url]):
+            page.evaluate("new Promise(requestAnimationFrame)")
+        for route in waiting:
             route.continue_()
-        page.context.unroute("**/*.wasm")
+
+    with opened(labelled, prepare=hold_the_trace_and_the_engine) as page:
+        page.get_by_text("Reading the trace").wait_for()
+        page.click(".heat [data-pass='1'] [data-layer='4']")
+        with page.expect_console_message(lambda message: "Could not scroll to time range" in message.text):
+            release("/trace?")
+        release(".wasm")
+        page.context.unroute(re.compile(r"\.wasm$|/trace\?"))
         perfetto = PerfettoFrame(page)
         guide = guides_in(labelled)[1, 4]
         perfetto.wait_for_window_under(2 * (guide[1] - guide[0]))
         assert_fills(perfetto.window_ns(), guide, 0.9)
 
+        page.wait_for_function("() => timers.size === 1")
         page.hover("#stage")
         page.hover("iframe")  # fails unless the frame takes the pointer again
-        perfetto.frame.evaluate("() => addEventListener('message', (event) => (window.lastMessage = event.data))")
-        # Messages arrive in order, so a zoom that was already on its way comes before this one.
-        page.evaluate("frames[0].postMessage('PING', '*')")
-        perfetto.frame.wait_for_function("() => window.lastMessage === 'PING'", polling=20)
-        page.wait_for_timeout(2500)
-        assert perfetto.frame.evaluate("lastMessage") == "PING"
+        assert page.evaluate("timers.size") == 0
 
 
-def test_a_trace_compacted_after_labelling_keeps_its_guide_pinned(opened, tmp_path):
-    labelled = label(generate(Model(depth=DEPTH), Capture(cpu_ops=False), seed=1), tmp_path)
-    with opened(written("compact_gpu_tracks.py", labelled, tmp_path / "compacted.json")) as page:
-        perfetto = PerfettoFrame(page)
-        assert has_row(perfetto.pinned_rows(), "Layer guide")
-        assert has_row(perfetto.open_rows(), "GPU lane")
+def test_kernels_are_in_view_below_python_frames_that_share_the_gpus_pid(opened, tmp_path):
+    trace = generate(Model(depth=DEPTH), Capture(cpu_ops=False), seed=1)
+    start_us, end_us = trace.work[0].start_ns // 1000, trace.work[-1].end_ns // 1000
+    frame = {"ph": "X", "cat": "python_function", "name": "threading.py(1): run", "pid": 0, "tid": 0}
+    trace.events += [frame | {"ts": start_us - at, "dur": end_us - start_us + 2 * at} for at in range(30, 0, -1)]
+    # A compacted copy's report knows no layers, so the rows must come from the trace.
+    with opened(compact_view(label(trace, tmp_path, "--parts"))) as page:
+        PerfettoFrame(page).wait_for_rows("Step stages", "Layer guide", "GPU lane 1")
         assert "compact view" in page.inner_text("#summary")
         assert page.is_hidden("#controls")
 
 
-def test_a_trace_opens_without_its_report(opened, labelled, tmp_path):
-    with opened(shutil.copy(labelled, tmp_path / "copy.json.gz")) as page:
+@pytest.mark.parametrize("height", [650, 560])
+def test_kernels_are_in_view_below_many_guide_rows_in_a_small_window(opened, tmp_path, height):
+    capture = Capture(training=True, recompute=True, step_style="profiler")
+    view = label(generate(Model(depth=4), capture, seed=1), tmp_path, "--max-gpu-lanes", 10, "--parts")
+    with opened(view, viewport={"width": 1366, "height": height}) as page:
         perfetto = PerfettoFrame(page)
-        assert has_row(perfetto.pinned_rows(), "Layer guide")
-        assert has_row(perfetto.open_rows(), "GPU lane")
-        assert "No report" in page.inner_text("#summary")
-
-
-def test_a_merged_file_opens_with_every_rank_expanded(opened, tmp_path):
-    ranks = generate_ranks(Model(depth=DEPTH), Capture(cpu_ops=False), ranks=2)
-    with opened(label(merge(ranks), tmp_path, "--max-gpu-lanes", 1)) as page:
-        perfetto = PerfettoFrame(page)
-        assert len(perfetto.pinned_rows()) == 2
-        assert sum(row.startswith("GPU lane") for row in perfetto.open_rows()) == 2
-        assert len(set(page.locator("#stack option").all_inner_texts())) == 2
+        perfetto.wait_for_rows("Step stages", *["Layer guide"] * 3, "GPU lane 1")
+        assert bool(perfetto.pinned_rows()) == (height < 650)
 
 
 def with_report(folder, report):
-    (folder / "trace.json").write_text('{"traceEvents": []}')
+    (folder / "trace.json").write_text('{"traceEvents": [{"ph": "X", "name": "a", "pid": 1, "tid": 1, "ts": 1}]}')
     write_report(folder / "trace.json", report)
     return folder / "trace.json"
 
@@ -165,15 +146,15 @@ def test_the_summary_works_without_perfetto_and_names_stay_text(opened, ui_url, 
     with opened(with_report(tmp_path, report), ui_is_reachable=False) as page:
         assert f"{ui_url} cannot be reached" in page.wait_for_selector("#problem").inner_text()
         assert page.locator("#summary").bounding_box()["width"] == page.viewport_size["width"]
-        page.click("[data-group='1'] > summary")
+        page.click("details[data-group='1'] > summary")
         page.click("[data-group='1'] .bars [data-layer='1']")
-        assert "wall 300 µs" in page.inner_text("#selection")
+        assert "wall 300.0\N{NO-BREAK SPACE}µs" in page.inner_text("#selection")
         assert page.text_content("#selection .name > code") == f"top {MARKUP}"
         assert page.locator("#stack option:checked").inner_text() == f"stack1 {MARKUP}"
         assert MARKUP in page.locator("#pass option:checked").inner_text()
         assert page.locator("img").count() == 0
         page.click("#next-pass")
-        assert "anchor interval 300 µs" in page.inner_text("#selection")
+        assert "anchor interval 300.0" in page.inner_text("#selection")
 
 
 def test_a_site_that_is_not_perfetto_gets_no_trace(opened, tmp_path):
@@ -226,11 +207,13 @@ def test_a_ui_that_answers_404_is_reported_once_its_page_has_loaded(opened, tmp_
         assert page.get_attribute("body", "data-state") == "failed"
 
 
-def test_a_cut_trace_is_explained_and_reaches_perfetto_only_on_request(opened, labelled, tmp_path):
+def test_a_cut_copy_gets_one_piece_of_advice_and_reaches_perfetto_only_on_request(opened, labelled, tmp_path):
     (tmp_path / "cut.json.gz").write_bytes(labelled.read_bytes()[:-2000])
+    shutil.copy(f"{labelled}.layers.json", tmp_path / "cut.json.gz.layers.json")
     with opened(tmp_path / "cut.json.gz", ui_is_reachable=False) as page:
         assert "cut.json.gz is damaged: the gzip data is truncated" in page.inner_text("#problem")
         assert "--salvage" in page.inner_text("#problem")
+        assert page.inner_text("#summary") == "cut.json.gz"
         assert page.locator("iframe").count() == 0
         page.click("#try-anyway")
         page.wait_for_selector("iframe", state="attached")
@@ -246,39 +229,14 @@ def test_an_unlabelled_trace_opens_on_its_gpu_work(opened, tmp_path):
     kernel["pid"] = 77
     with opened(trace.write(tmp_path / "run.json")) as page:
         perfetto = PerfettoFrame(page)
-        assert has_row(perfetto.open_rows(), "stream")
+        perfetto.wait_for_rows("stream")
+        assert "No report" in page.inner_text("#summary")
         assert_fills(perfetto.window_ns(), (trace.work[0].start_ns, trace.work[-1].end_ns), 1)
 
 
-def test_wait_delays_the_load_event_for_a_browsers_own_screenshot_command(opened, labelled):
+def test_wait_delays_the_load_event_for_a_browsers_own_screenshot_command(opened, stand_in_url, labelled):
     def note_the_state_at_load(page):
         page.add_init_script("addEventListener('load', () => (window.stateAtLoad = document.body.dataset.state))")
 
-    with opened(labelled, "#layer=2&wait=1", prepare=note_the_state_at_load) as page:
+    with opened(labelled, "#layer=2&wait=0", ui_url=stand_in_url, prepare=note_the_state_at_load) as page:
         assert page.evaluate("stateAtLoad") == "sent"
-
-
-def test_the_strip_shows_a_layers_kernels_beside_the_typical_ones(opened, labelled):
-    report = report_of(labelled)
-    typical = report["breakdown"][0]["kinds"][0]["kernels"]
-    (slow,) = (one for one in report["layers"] if (one["pass_index"], one["layer_id"]) == (1, SLOW_LAYER))
-    longest = slow["own_us"].index(max(slow["own_us"]))
-    with opened(labelled, f"#pass=1&layer={SLOW_LAYER}", ui_is_reachable=False) as page:
-        assert page.locator(".beside .name").count() == len(typical)
-        row = page.locator(".beside li").nth(longest)
-        assert row.get_attribute("class") == "slower"
-        assert page.locator(".beside :is(.slower, .faster)").count() < len(typical) / 4
-        assert (
-            f"{duration(slow['own_us'][longest])}typical {duration(typical[longest]['own_us'])}" in row.text_content()
-        )
-        row.locator("summary").click()
-        assert row.locator(".name > code").inner_text() == typical[longest]["name"]
-
-
-def test_the_strip_gives_a_doubt_in_place_of_a_comparison(opened, labelled, tmp_path):
-    report = report_of(labelled)
-    report["layers"][2] |= {"doubt": MARKUP, "kind": "doubt", "own_us": None}
-    write_report(shutil.copy(labelled, tmp_path / "copy.json.gz"), report)
-    with opened(tmp_path / "copy.json.gz", "#pass=0&layer=2", ui_is_reachable=False) as page:
-        assert f"In doubt: {MARKUP}." in page.inner_text("#selection")
-        assert page.text_content("#selection .name > code") in report["kernel_names"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.browser import PerfettoFrame, assert_fills
+from support.browser import BACK_AT_ITS_FIRST_ADDRESS, PerfettoFrame, assert_fills
 from support.product import labelled_view, report_of
 from synthetic import Capture, Model, generate
 
@@ -29,17 +29,19 @@ def assert_shows(page, direction, pass_index, layer_id):
     assert page.inner_text("#stack option:checked").endswith(direction)
     assert page.inner_text("#pass option:checked").startswith(f"Pass {pass_index} ")
     assert page.inner_text("#layer option:checked").startswith(f"L{layer_id} ")
-    groups = page.locator("[data-group]").all()
+    groups = page.locator("details[data-group]").all()
     top = min(groups, key=lambda group: group.bounding_box()["y"])
     assert direction in top.locator("h2").first.inner_text().lower()
     assert [group.get_attribute("open") is not None for group in groups] == [group is top for group in groups]
 
 
-def test_a_link_opens_perfetto_on_its_layer_and_back_returns_there(opened, training):
+def test_a_link_opens_perfetto_on_its_layer_and_every_back_press_does_something(opened, training):
     def assert_perfetto_shows(*choice):
         assert_shows(page, *choice)
         layer = layer_in(training, *choice)
-        assert_fills(PerfettoFrame(page).window_ns(), (int(layer["start_ns"]), int(layer["end_ns"])), 0.9)
+        perfetto = PerfettoFrame(page)
+        assert_fills(perfetto.window_ns(), (int(layer["start_ns"]), int(layer["end_ns"])), 0.9)
+        perfetto.frame.wait_for_function(BACK_AT_ITS_FIRST_ADDRESS, polling=20)
 
     with opened(training, "#direction=backward&pass=1&layer=4") as page:
         # The wait that the manual gives.
@@ -48,9 +50,16 @@ def test_a_link_opens_perfetto_on_its_layer_and_back_returns_there(opened, train
         assert_perfetto_shows("backward", 1, 4)
 
         PerfettoFrame(page).window_after(lambda: page.select_option("#pass", index=2))
+        page.reload()
+        assert_perfetto_shows("backward", 2, 4)
         page.goto("about:blank")
         page.go_back()
         assert_perfetto_shows("backward", 2, 4)
+
+        page.evaluate("history.back()")
+        assert_shows(page, "backward", 1, 4)
+        page.evaluate("history.back()")
+        page.wait_for_url("about:blank")
 
 
 def test_reload_back_and_an_edited_address_keep_everything_on_one_choice(opened, training):
@@ -68,7 +77,7 @@ def test_reload_back_and_an_edited_address_keep_everything_on_one_choice(opened,
         assert_shows(page, "forward", 1, 4)
         page.evaluate("location.hash = 'direction=backward&gpu=0&pass=2&layer=L0'")
         assert_shows(page, "backward", 2, 0)
-        page.click("[data-group]:not([open]) > summary")
+        page.click("details[data-group]:not([open]) > summary")
         assert_shows(page, "forward", 2, 0)
 
 

@@ -21,7 +21,7 @@ from support.browser import run_script, viewer
 from support.reports import EPOCH_NS, LAYER_NS, made_up_report, write_report
 
 FIXTURES = Path(__file__).with_name("fixtures")
-TRACE = b'{"traceEvents": []}'
+TRACE = b'{"traceEvents": [{"ph": "X", "name": "a", "pid": 1, "tid": 1, "ts": 1, "dur": 1}]}'
 UI = "http://perfetto.invalid/"  # only ever written into a page; nothing here loads it
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals or an executable script")
 
@@ -75,6 +75,7 @@ def test_serves_the_page_and_the_trace(served):
         *("/", "/trace", "/trace.json", "/favicon.ico", "/wrong/", "/wrong/trace", "/%C3%A9/trace"),
         *("/{token}x/trace", "/{token}/other.json", "/{token}/trace.json.layers.json", "/{token}/../other.json"),
         *("/{token}/trace/../other.json", "/{token}/%2e%2e/other.json", "/{token}/viewer.js"),
+        *("/{token}/trace?rank=other.json", "/{token}/?rank=TP-0"),
     ],
 )
 def test_serves_nothing_else(served, path):
@@ -102,7 +103,7 @@ def test_accepts_the_near_end_of_a_tunnel(served):
 
 
 def test_binds_to_loopback_under_a_fresh_token(trace):
-    page = CurrentPage(trace, UI)
+    page = {"": CurrentPage(trace, UI)}
     with ViewerServer(page, 0) as first, ViewerServer(page, 0) as second:
         assert first.socket.getsockname()[0] == "127.0.0.1"
         assert first.token != second.token
@@ -114,7 +115,7 @@ def test_streams_a_large_file(trace):
         for number in range(64):
             file.write(block := bytes([number]) * 2**20)
             expected.update(block)
-    with ViewerServer(CurrentPage(trace, UI), 0) as server, ThreadPoolExecutor() as pool:
+    with ViewerServer({"": CurrentPage(trace, UI)}, 0) as server, ThreadPoolExecutor() as pool:
         pool.submit(server.handle_request)
         tracemalloc.start()
         try:
@@ -185,7 +186,8 @@ def test_open_hands_the_address_to_the_browser(trace, tmp_path):
     ("name", "flags", "message"),
     [
         ("missing.json", [], "there is no file at"),
-        (".", [], "is a folder"),
+        ("empty", [], "is a folder with no labelled trace. Run add_layer_track.py"),
+        ("page.html", [], "the file is a web page"),
         ("empty.json", [], "is empty"),
         ("trace.json.layers.json", [], "is a report. Pass its trace"),
         ("trace.json", ["--port", "65536"], "is not a port"),
@@ -199,6 +201,8 @@ def test_open_hands_the_address_to_the_browser(trace, tmp_path):
 def test_bad_usage(tmp_path, name, flags, message):
     (tmp_path / "trace.json").write_bytes(TRACE)
     (tmp_path / "empty.json").touch()
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "page.html").write_text("<!doctype html>\n<html></html>")
     write_report(tmp_path / "trace.json", made_up_report())
     result = run_script("serve_local_trace.py", "--trace", tmp_path / name, *flags)
     assert (result.returncode, result.stdout) == (2, "")
@@ -220,7 +224,7 @@ def test_finds_either_report(trace, suffix):
         ("[]", "not a report"),
         ("[" * 100_000, "cannot be used"),
         ({"schema_version": 2}, "schema version 1"),
-        ({"schema_version": 1}, "it lacks 'layers'"),
+        ({"schema_version": 1}, "it lacks '"),
         (made_up_report() | {"layers": [{"wall_us": float("nan")}]}, "NaN is not a number"),
     ],
     ids=["cut", "array", "deep", "newer", "bare", "nan"],
@@ -230,7 +234,7 @@ def test_a_damaged_report_costs_only_the_summary(trace, report, reason):
     page = build_page(trace, UI)
     assert reason in page.notices[0]
     assert b"cannot be used" in page.html
-    assert "PinTracksByRegex" in data_of(page.html)["frameUrl"]
+    assert data_of(page.html)["damage"] is None
 
 
 def test_any_field_of_the_wrong_type_still_gives_a_page(trace):
@@ -249,7 +253,7 @@ def test_any_field_of_the_wrong_type_still_gives_a_page(trace):
             write_report(trace, report)
             page = build_page(trace, UI)
             assert b"<hr>" not in page.html
-            assert data_of(page.html)["frameUrl"].startswith(UI)
+            assert data_of(page.html)["uiUrl"] == UI
             unusable += bool(page.notices)
         holder[key] = kept
     assert unusable
@@ -269,7 +273,7 @@ def test_a_trace_replaced_while_serving_loses_the_old_summary(trace):
         assert b"why name" in old_page
         assert request(one.port, one.path + data_of(old_page)["traceUrl"]).read() == TRACE
 
-        trace.write_bytes(other := b'{"traceEvents": [], "other": 1}')
+        trace.write_bytes(other := TRACE.replace(b'"a"', b'"other"'))
         assert request(one.port, one.path + data_of(old_page)["traceUrl"]).status == 409
         new_page = request(one.port, one.path).read()
         assert b"why name" not in new_page
@@ -286,7 +290,12 @@ def test_a_damaged_trace_is_named_in_the_terminal(name):
     with viewer(FIXTURES / "invalid" / name, "--ui-url", UI) as one:
         damage = data_of(request(one.port, one.path).read())["damage"]
         assert damage.startswith(f"{name} is damaged: ")
-        assert damage in one.stop()[0]
+        assert one.stop()[0].splitlines()[-2:] == ["Press Ctrl-C to stop.", damage]
+
+
+def test_json_that_is_no_trace_is_not_sent_to_perfetto():
+    (notice,) = build_page(FIXTURES / "invalid" / "model-config.json", UI).notices
+    assert "holds nothing to show: the file is JSON, but has no traceEvents" in notice
 
 
 def test_json_that_perfetto_may_reject_gets_a_warning_and_its_own_format_none():

@@ -32,3 +32,7 @@ class DamagedTrace(LayerTrackError):
 
 class NotAWorkerTrace(LayerTrackError):
     """Some other kind of file. A folder run passes over these."""
+
+
+class OtherTraceFormat(NotAWorkerTrace):
+    """Not the Torch Profiler's JSON, but perhaps a trace that Perfetto reads, so the viewer hands it over."""

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import http.server
 import os
+import socket
+import socketserver
 import subprocess
 import sys
 import threading
@@ -27,6 +29,19 @@ OFFLINE_FLAGS = [
 # Gives the local Perfetto frame a process of its own, as the public UI's has.
 ISOLATION_FLAGS = ["--site-per-process", "--enable-features=StrictOriginIsolation"]
 PATIENCE_MS = 120_000
+IS_LOADED = "() => Boolean(window.app?.trace && !app.isLoadingTrace && document.querySelector('.pf-track__header'))"
+# The rows with slices that lie whole on the screen, from the top. Perfetto v52 also draws a pinned row's unseen group.
+ROWS_IN_VIEW = """() => [...document.querySelectorAll('.pf-track__header')].flatMap((row) => {
+    const { left, top, bottom } = row.getBoundingClientRect();
+    const isShown = [top + 2, bottom - 2].every((y) => row.contains(document.elementFromPoint(left + 20, y)));
+    return isShown && bottom - top > 20 ? [row.parentElement.getAttribute('ref').split('/').at(-1)] : [];
+})"""
+# Loading replaces Perfetto's arguments in a new history entry, which the viewer steps back from.
+BACK_AT_ITS_FIRST_ADDRESS = "() => location.hash.includes('startupCommands')"
+WINDOW_NS = """() => {
+    const { start, end } = app.trace.timeline.visibleWindow.toTimeSpan();
+    return [`${start}`, `${end}`];
+}"""
 
 
 def run_script(name, *arguments):
@@ -77,15 +92,41 @@ class QuietFiles(http.server.SimpleHTTPRequestHandler):
 
 
 @contextlib.contextmanager
+def serving(server):
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()
+
+
+@contextlib.contextmanager
 def site(folder):
     """Serves a folder on a free loopback port, and yields its address."""
     handler = functools.partial(QuietFiles, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}/"
-        finally:
-            server.shutdown()
+    with serving(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)) as port:
+        yield f"http://127.0.0.1:{port}/"
+
+
+def forwarded(port):
+    """Passes bytes between a new loopback port, which it yields, and this one, as `ssh -L` does."""
+
+    def carry(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**16):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", port)) as far:
+                threading.Thread(target=carry, args=[self.request, far], daemon=True).start()
+                carry(far, self.request)
+
+    server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay)
+    server.daemon_threads = True
+    return serving(server)
 
 
 @contextlib.contextmanager
@@ -117,27 +158,24 @@ class PerfettoFrame:
     def __init__(self, page):
         self.frame = page.wait_for_selector("iframe").content_frame()
         # Loading includes the startup commands. Perfetto's own waitForPerfettoIdle() can hang when it is idle already.
-        self.frame.wait_for_function("() => window.app?.trace && !app.isLoadingTrace", polling=100)
+        self.frame.wait_for_function(IS_LOADED, polling=100)
 
     def pinned_rows(self):
         """Only those that draw: Perfetto also pins each thread's unseen group, which has the same name."""
         return self.frame.evaluate("""() => app.trace.workspace.pinnedTracks
             .filter((row) => app.trace.tracks.getTrack(row.uri)).map((row) => row.name)""")
 
-    def open_rows(self):
-        """The names of the rows that no collapsed group hides, from the top."""
-        return self.frame.evaluate("""() => {
-            const inside = (group) => group.children.flatMap((row) => [
-                ...(row.headless ? [] : [row.name]), ...(row.headless || row.expanded ? inside(row) : [])]);
-            return inside(app.trace.workspace.tracks);
-        }""")
+    def wait_for_rows(self, *prefixes):
+        """Until rows that start so are on the screen, in this order. Pinned rows scroll into place."""
+        self.frame.wait_for_function(
+            f"""(prefixes) => !({ROWS_IN_VIEW})().reduce(
+                (left, row) => (left.length && row.startsWith(left[0]) ? left.slice(1) : left), prefixes).length""",
+            arg=prefixes,
+            polling=100,
+        )
 
     def window_ns(self):
-        span = self.frame.evaluate("""() => {
-            const { start, end } = app.trace.timeline.visibleWindow.toTimeSpan();
-            return [`${start}`, `${end}`];
-        }""")
-        return tuple(map(int, span))
+        return tuple(map(int, self.frame.evaluate(WINDOW_NS)))
 
     def wait_for_window_under(self, duration_ns):
         self.frame.wait_for_function(f"() => app.trace.timeline.visibleWindow.duration < {duration_ns}", polling=100)

@@ -11,8 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from layertrack.cli.console import run, say, say_lines
-from layertrack.errors import LayerTrackError
-from layertrack.viewer.current import REPORT_SUFFIXES, CurrentPage
+from layertrack.cli.folder_files import candidates
+from layertrack.errors import DamagedTrace, LayerTrackError, NotAWorkerTrace, OtherTraceFormat
+from layertrack.trace.sniff import require_json
+from layertrack.trace.source import plain_chunks
+from layertrack.viewer.current import CurrentPage
+from layertrack.viewer.files import REPORT_SUFFIXES, views_among
 from layertrack.viewer.page import ViewerPage
 from layertrack.viewer.perfetto import PUBLIC_UI, checked_ui_url
 from layertrack.viewer.server import ViewerServer
@@ -23,7 +27,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="serve_local_trace.py",
         description="Show a trace in Perfetto beside its layer summary. Listens on 127.0.0.1 only; uploads nothing.",
     )
-    parser.add_argument("--trace", type=Path, required=True, metavar="FILE", help="the trace; a report is optional")
+    parser.add_argument(
+        "--trace",
+        type=Path,
+        required=True,
+        metavar="FILE|FOLDER",
+        help="a trace, with or without its report, or a folder of labelled ranks",
+    )
     parser.add_argument("--port", type=_port, default=0, help="default: any free port")
     parser.add_argument("--ui-url", default=PUBLIC_UI, metavar="URL", help="the Perfetto UI (default: %(default)s)")
     parser.add_argument("--open", action="store_true", help="open the page in the default browser")
@@ -38,11 +48,10 @@ def _port(text: str) -> int:
 
 
 def _serve(trace: Path, port: int, ui_url: str, open_browser: bool) -> int:
-    _check_trace(trace)
     ui_url = checked_ui_url(ui_url)
-    page = CurrentPage(trace, ui_url, on_built=_say_notices)
+    pages = _pages_of_folder(trace, ui_url) if trace.is_dir() else _pages_of_trace(trace, ui_url)
     # Ctrl-C is how a server is meant to end.
-    with ViewerServer(page, port) as server, contextlib.suppress(KeyboardInterrupt):
+    with ViewerServer(pages, port) as server, contextlib.suppress(KeyboardInterrupt):
         lines = [
             server.url,
             f"Your browser loads the Perfetto UI from {ui_url} and reads the trace from here. Nothing is uploaded.",
@@ -55,7 +64,7 @@ def _serve(trace: Path, port: int, ui_url: str, open_browser: bool) -> int:
         if open_browser:
             # Some browsers do not return until they are closed.
             threading.Thread(target=_open_browser, args=[server.url], daemon=True).start()
-        page.get()  # may read the whole trace, so it comes after the address; an early request waits
+        pages[""].get()  # reads the whole trace, so it comes after the address; an early request waits
         server.serve_forever()
     return 0
 
@@ -65,9 +74,18 @@ def _say_notices(page: ViewerPage) -> None:
         say_lines([notice])
 
 
-def _check_trace(trace: Path) -> None:
-    if trace.is_dir():
-        raise LayerTrackError(f"{trace} is a folder. Pass one trace in it to --trace.")
+def _pages_of_folder(folder: Path, ui_url: str) -> dict[str, CurrentPage]:
+    views = views_among(candidates(folder))
+    if not views:
+        raise LayerTrackError(
+            f"{folder} is a folder with no labelled trace. Run add_layer_track.py on it first, "
+            "or pass one trace in it to --trace."
+        )
+    pages = {view.rank: CurrentPage(view.trace, ui_url, views, _say_notices) for view in views}
+    return {"": pages[max(views, key=lambda view: view.is_late).rank], **pages}
+
+
+def _pages_of_trace(trace: Path, ui_url: str) -> dict[str, CurrentPage]:
     if not trace.is_file():
         raise LayerTrackError(f"there is no file at {trace}. Pass the trace that add_layer_track.py wrote to --trace.")
     for suffix in REPORT_SUFFIXES:
@@ -77,6 +95,13 @@ def _check_trace(trace: Path) -> None:
     with trace.open("rb") as file:
         if not file.read(1):
             raise LayerTrackError(f"{trace} is empty. Wait for the profiler to finish writing it, or capture again.")
+    try:
+        # The page explains damage, and Perfetto reads other formats too. It would open a web page as an empty trace.
+        with contextlib.suppress(DamagedTrace, OtherTraceFormat), contextlib.closing(plain_chunks(trace)) as chunks:
+            require_json(next(chunks, b"")[:512])
+    except NotAWorkerTrace as error:
+        raise LayerTrackError(f"{trace}: {error}") from None
+    return {"": CurrentPage(trace, ui_url, on_built=_say_notices)}
 
 
 def _open_browser(url: str) -> None:

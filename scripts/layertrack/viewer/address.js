@@ -23,7 +23,8 @@ function choiceInAddress() {
     pass: (pass) => [`${pass.index}`],
     layer: (pass) => pass.layers.map(([id]) => `${id}`),
   };
-  let passes = data.passes;
+  const late = Object.keys(valuesOf).some((key) => fields.has(key)) ? undefined : latePass();
+  let passes = late ? [late] : data.passes;
   let fault = null;
   for (const [key, text] of fields) {
     if (key === "wait" || Object.hasOwn(valuesOf, key)) continue;

@@ -9,10 +9,10 @@ function element(name, text, className = "") {
   return Object.assign(document.createElement(name), { textContent: text, className });
 }
 
+// As `lasting` in report/words.py, so that the strip's figures are the summary's.
 function duration(us) {
-  const [size, unit] = us >= 999500 ? [1e6, "s"] : us >= 999.5 ? [1e3, "ms"] : [1, "µs"];
-  const value = us / size;
-  return us ? `${value.toFixed(value >= 99.95 ? 0 : value >= 9.995 ? 1 : 2)} ${unit}` : "0";
+  const [size, digits, unit] = us >= 999950 ? [1e6, 2, "s"] : us >= 999.95 ? [1e3, 2, "ms"] : [1, 1, "µs"];
+  return `${(us / size).toFixed(digits)}\u00a0${unit}`;
 }
 
 // A place counts a pass's layers in time order, so in a backward pass place 0 is the last layer.

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from layertrack.errors import LayerTrackError, NotAWorkerTrace
-from layertrack.trace.index import GpuEvent, RowId, TraceIndex
+from layertrack.errors import LayerTrackError, NotAWorkerTrace, OtherTraceFormat
+from layertrack.trace.digest import stored_sha256
+from layertrack.trace.index import GpuEvent, TraceIndex
 from layertrack.trace.indexer import read_index
+from layertrack.viewer.perfetto import Rows, rows_of
 
 # A pause that takes this share of the window squeezes the work on either side of it into a sliver.
 _LONG_PAUSE_SHARE = 0.25
@@ -17,26 +19,28 @@ _LONG_PAUSE_SHARE = 0.25
 _LEAST_SHARE_IN_VIEW = 0.5
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
+    sha256: str | None = None
     damage: str | None = None  # why Perfetto will not load the file, and what to do
     warning: str | None = None
-    gpu_pids: tuple[RowId, ...] = ()
+    rows: Rows = Rows()
     busy_span_ns: tuple[int, int] | None = None
 
 
-def read_contents(trace: Path) -> tuple[Contents, TraceIndex | None]:
+def read_contents(trace: Path) -> Contents:
     if not os.path.isfile(trace):
-        return Contents(), None  # the request for the trace says why
+        return Contents(damage=f"{trace.name} can no longer be read. Put it back and reload.")
     try:
         index = read_index(trace, salvage=True)
-    except NotAWorkerTrace:
-        return Contents(), None  # Perfetto reads other formats too
+    except OtherTraceFormat:
+        return Contents(stored_sha256(trace))
+    except NotAWorkerTrace as error:
+        return Contents(damage=f"{trace.name} holds nothing to show: {error}")
     except LayerTrackError as error:
-        return Contents(damage=f"{trace.name} is damaged: {error}"), None
+        return Contents(damage=f"{trace.name} is damaged: {error}")
     work = sorted((event for gpu in index.gpus for event in gpu.work), key=lambda event: event.start_ns)
-    pids = tuple(gpu.pid for gpu in index.gpus)
-    return Contents(_damage(index), _warning(index), pids, _busy_span_ns(work) if work else None), index
+    span_ns = _busy_span_ns(work) if work else None
+    return Contents(index.file_sha256, _damage(index), _warning(index), rows_of(index), span_ns)
 
 
 def _damage(index: TraceIndex) -> str | None:
@@ -49,7 +53,7 @@ def _damage(index: TraceIndex) -> str | None:
 
 
 def _warning(index: TraceIndex) -> str | None:
-    if not index.layout.repairs:
+    if index.layout.damage or not index.layout.repairs:
         return None
     return (
         f"{index.path.name} has faults in its JSON ({', '.join(index.layout.repairs)}). If Perfetto rejects it, "

@@ -4,41 +4,41 @@ from __future__ import annotations
 
 import gc
 import hashlib
-import json
 import os
 import threading
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
-from typing import NoReturn
 
-from layertrack.errors import LayerTrackError
-from layertrack.report.page_parts.older import with_current_keys
-from layertrack.report.page_parts.passes import Record
-from layertrack.trace.digest import stored_sha256
-from layertrack.viewer.contents import Contents, read_contents
+from layertrack.report.stored import opened
+from layertrack.viewer.contents import read_contents
+from layertrack.viewer.files import UNUSABLE, View, read_report, report_paths
 from layertrack.viewer.page import Subject, ViewerPage, render_viewer
-from layertrack.viewer.pairing import OtherTrace, require_same_contents, require_same_hash
 
-REPORT_SUFFIXES = (".layers.json", ".compact.json")
-_SCHEMA_VERSION = 1
-# What reading a file of the wrong shape can raise.
-_DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+_NO_HASH = "This report holds no hash of its trace, so nothing shows that the two belong together."
 
 
 class CurrentPage:
-    def __init__(self, trace: Path, ui_url: str, on_built: Callable[[ViewerPage], object] = lambda _: None) -> None:
+    """`folder` lists every view that is served, where there is a folder of them."""
+
+    def __init__(
+        self,
+        trace: Path,
+        ui_url: str,
+        folder: tuple[View, ...] = (),
+        on_built: Callable[[ViewerPage], object] = lambda _: None,
+    ) -> None:
         self.trace = trace
         self._ui_url = ui_url
+        self._folder = folder
         self._on_built = on_built
         self._lock = threading.Lock()
         self._built: tuple[list[str], ViewerPage] | None = None
 
     def get(self) -> ViewerPage:
         with self._lock:
-            versions = [_version_at(path) for path in (self.trace, *_report_paths(self.trace))]
+            versions = [_version_at(path) for path in (self.trace, *report_paths(self.trace))]
             if self._built is None or self._built[0] != versions:
-                self._built = versions, build_page(self.trace, self._ui_url)
+                self._built = versions, build_page(self.trace, self._ui_url, self._folder)
                 gc.collect()  # a trace's index is large, and full of cycles
                 self._on_built(self._built[1])
             return self._built[1]
@@ -57,45 +57,26 @@ def _version_at(path: Path) -> str:
         return "missing"
 
 
-def _report_paths(trace: Path) -> list[Path]:
-    return [trace.with_name(trace.name + suffix) for suffix in REPORT_SUFFIXES]
-
-
-def build_page(trace: Path, ui_url: str) -> ViewerPage:
+def build_page(trace: Path, ui_url: str, folder: tuple[View, ...] = ()) -> ViewerPage:
     """A report that is missing, damaged or another trace's costs the summary, never the trace."""
-    subject = Subject(trace.name, _version_at(trace), ui_url)
-    # Each of these reads the whole trace, so only if it is needed.
-    read, sha256 = cache(lambda: read_contents(trace)), cache(lambda: stored_sha256(trace))
+    subject = Subject(trace, _version_at(trace), ui_url, folder)
+    contents = read_contents(trace)
+    if contents.damage:  # that explains any report's hash too, and its advice is the one to follow
+        return render_viewer(subject, None, contents, None)
     notice = f"No report lies beside {trace.name}, so there is no summary. add_layer_track.py writes one."
-    for path in _report_paths(trace):
+    for path in report_paths(trace):
         try:
-            report, caveat = _read_report(path), None
-            if "output_sha256" in report:
-                require_same_hash(report, sha256())
-            else:
-                caveat = require_same_contents(report, read()[1])
-            contents = Contents() if report["layers"] else read()[0]
-            return render_viewer(subject, with_current_keys(report), contents, caveat)
+            report = read_report(path)
+            if report.get("output_sha256", contents.sha256) == contents.sha256:
+                banner = None if "output_sha256" in report else _NO_HASH
+                return render_viewer(subject, opened(report), contents, banner)
+            notice = (
+                f"The report {path.name} does not describe this trace (the trace's SHA-256 is not the one that it "
+                "records), so there is no summary. Label the source again, under a new name."
+            )
         except FileNotFoundError:
             continue
-        except OtherTrace as sign:
-            notice = (
-                f"The report {path.name} does not describe this trace ({sign}), so there is no summary. "
-                "Label the source again, under a new name."
-            )
-        except LayerTrackError as error:
-            notice = f"The report {path.name} cannot be checked against its trace: {error}"
-        except _DAMAGE as cause:
+        except UNUSABLE as cause:
             reason = f"it lacks {cause}" if isinstance(cause, KeyError) else str(cause)
             notice = f"The report {path.name} cannot be used ({reason}). Run the command that wrote it again."
-    return render_viewer(subject, None, read()[0], notice)
-
-
-def _read_report(path: Path) -> Record:
-    def reject(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is not a number")
-
-    report = json.loads(path.read_bytes(), parse_constant=reject)
-    if not isinstance(report, dict) or report.get("schema_version") != _SCHEMA_VERSION:
-        raise ValueError(f"it is not a report of schema version {_SCHEMA_VERSION}")
-    return report
+    return render_viewer(subject, None, contents, notice)

@@ -33,15 +33,18 @@ function showState() {
 
 // `view` is {spanNs, share}: a span, and the share of the window that it takes.
 function frameUrl(view) {
-  if (!view) return data.frameUrl;
+  const commands = JSON.stringify(startupCommands(data.stacks[chosen.pass?.stack]?.gpu));
+  const url = `${data.uiUrl}#!/viewer?mode=embedded&startupCommands=${encodeURIComponent(commands)}`;
+  if (!view) return url;
   let [start, end] = view.spanNs.map(BigInt);
   const margin = BigInt(Math.round((Number(end - start) * (1 / view.share - 1)) / 2));
   [start, end] = [start - margin, end + margin];
   // Perfetto ignores a window that ends 1 ns outside the trace, after it has rounded times through doubles.
-  const known = data.busySpanNs ?? [data.passes[0].spanNs[0], nearest(data.passes, (one) => -one.spanNs[1]).spanNs[1]];
+  const lastPass = nearest(data.passes, (one) => -one.spanNs[1]);
+  const known = lastPass ? [data.passes[0].spanNs[0], lastPass.spanNs[1]] : data.busySpanNs;
   const inset = 1n + ((end < 0n ? -end : end) >> 51n);
   const [first, last] = [BigInt(known[0]) + inset, BigInt(known[1]) - inset];
-  return `${data.frameUrl}&visStart=${start > first ? start : first}&visEnd=${end < last ? end : last}`;
+  return `${url}&visStart=${start > first ? start : first}&visEnd=${end < last ? end : last}`;
 }
 
 function perfettoAnswers(view) {
@@ -102,6 +105,7 @@ async function openTrace(view) {
   byId("progress").textContent = "Reading the trace…";
   const buffer = await fetchTrace();
   if (!buffer) return;
+  undoPerfettosEntry();
   const perfetto = { buffer, title: data.title, keepApiOpen: true, localOnly: true };
   frame.contentWindow.postMessage({ perfetto }, uiOrigin, [buffer]);
   byId("progress").textContent = "";

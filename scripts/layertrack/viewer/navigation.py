@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from layertrack.analysis.names import distinct_briefs
-from layertrack.report.page_parts.markup import printable
+from layertrack.kernel_names import short_names
+from layertrack.report.page_parts.markup import printable, role_class
 from layertrack.report.page_parts.passes import Pass, Record, passes_of, phase_of, stack_key, stack_title
-from layertrack.report.page_parts.typical import role_class
 
 _LAYER_FIGURES = ("wall_us", "kernel_us", "idle_us", "communication_us", "kernels")
 
@@ -19,7 +18,7 @@ class _Names(dict[str, int]):
 
 def navigation(report: Record | None) -> Record:
     if not report:
-        return {"stacks": [], "groups": [], "passes": [], "kernelNames": []}
+        return {"stacks": [], "groups": [], "passes": [], "kernelNames": [], "late": None}
     stacks = {stack_key(stack): place for place, stack in enumerate(report["stacks"])}
     names = _Names()
     passes = [
@@ -27,19 +26,39 @@ def navigation(report: Record | None) -> Record:
         for one in passes_of(report)
     ]
     groups = [_group(*pair, names) for pair in zip(report["layer_groups"], report["breakdown"], strict=True)]
-    briefs = distinct_briefs(names)
+    briefs = short_names(names)
     return {
         "stacks": [_stack(stack, report) for stack in report["stacks"]],
         "groups": groups,
         "passes": passes,
         "kernelNames": [[printable(briefs[name]), printable(name)] for name in names],
+        "late": _late(report),
+    }
+
+
+def _late(report: Record) -> Record | None:
+    """Where the worst straggler is late: in a folder's capture, or else among a merged file's GPUs."""
+    capture = report.get("capture")
+    late = capture["late"] if capture else next(iter(report.get("stragglers") or []), None)
+    if not late or late.get("pass_index") is None:  # an earlier release did not say where
+        return None
+    return {
+        **_stack_address(late),
+        "rank": printable(late["rank"]),
+        "pass": int(late["pass_index"]),
+        "layer": None if late["layer_id"] is None else int(late["layer_id"]),
+        "isHere": not capture or late["rank"] == capture["rank"],
     }
 
 
 def _stack(stack: Record, report: Record) -> Record:
-    """Its title, and the values by which an address names it."""
-    named = {"title": stack_title(stack, report), "stack": stack["stack"], "direction": stack["direction"]}
-    return {key: printable(str(value)) for key, value in (named | {"gpu": stack["pid"]}).items()}
+    return {"title": printable(stack_title(stack, report)), **_stack_address(stack)}
+
+
+def _stack_address(record: Record) -> Record:
+    """The values by which an address names a stack."""
+    named = {"stack": record["stack"], "direction": record["direction"], "gpu": record["pid"]}
+    return {key: printable(str(value)) for key, value in named.items()}
 
 
 def _group(group: Record, breakdown: Record, names: _Names) -> Record:
@@ -55,6 +74,7 @@ def _typical(kind: Record, names: _Names) -> Record:
         {
             "name": names[one["name"]],
             "label": printable(one["short_name"]),
+            "operator": printable(one.get("operator") or ""),  # earlier releases had none
             "colour": role_class(one["role"]),
             "typicalUs": float(one["own_us"]),
         }

@@ -1,4 +1,4 @@
-"""Serves one page and one trace on 127.0.0.1, under a token."""
+"""Serves a page and a trace, or those of each rank, on 127.0.0.1, under a token."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ import shutil
 import socket
 import socketserver
 import sys
+from collections.abc import Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -32,8 +34,9 @@ class ViewerServer(socketserver.ThreadingTCPServer):
     # On Windows this option would let a second server share a busy port.
     allow_reuse_address = os.name != "nt"
 
-    def __init__(self, page: CurrentPage, port: int) -> None:
-        self.page = page
+    def __init__(self, pages: Mapping[str, CurrentPage], port: int) -> None:
+        """`pages` are by rank. The one under "" is shown where an address names none."""
+        self.pages = pages
         self.token = secrets.token_urlsafe(24)
         try:
             super().__init__((_ADDRESS, port), _Handler)
@@ -69,26 +72,31 @@ class _Handler(BaseHTTPRequestHandler):
             return
         path, _, query = self.path.partition("?")
         token, slash, name = path.removeprefix("/").partition("/")
+        fields = parse_qs(query)
+        page = self.server.pages.get(fields.get("rank", [""])[0])
         if not secrets.compare_digest(token.encode(), self.server.token.encode()) or name not in _ROUTES:
             self._send_text(HTTPStatus.NOT_FOUND, "Not found. Use the whole address that the command printed.")
         elif not slash:
             # The page finds the trace relative to its own folder.
             self._send_headers(HTTPStatus.FOUND, "text/plain", 0, {"Location": f"/{token}/"})
+        elif not page:
+            ranks = ", ".join(filter(None, self.server.pages)) or "none, since it was not given a folder"
+            self._send_text(HTTPStatus.NOT_FOUND, f"There is no such rank. This viewer's ranks: {ranks}.")
         elif name == "trace":
-            self._send_trace(parse_qs(query).get("version"))
+            self._send_trace(page.trace, fields.get("version"))
         elif name == "hold":
             # No answer until the page gives up this request, with which it delays its load event.
             self.rfile.read(1)
         else:
-            page = self.server.page.get()
-            self._send(HTTPStatus.OK, "text/html", page.html, {"Content-Security-Policy": page.policy})
+            built = page.get()
+            self._send(HTTPStatus.OK, "text/html", built.html, {"Content-Security-Policy": built.policy})
 
     do_HEAD = do_GET
 
-    def _send_trace(self, versions: list[str] | None) -> None:
+    def _send_trace(self, trace: Path, versions: list[str] | None) -> None:
         """A page asks for the version that its summary was checked against."""
         try:
-            file = self.server.page.trace.open("rb")
+            file = trace.open("rb")
         except OSError as cause:
             self._send_text(
                 HTTPStatus.GONE, f"The file can no longer be read ({cause.strerror}). Put it back and reload."

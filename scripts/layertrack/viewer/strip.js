@@ -10,6 +10,20 @@ function showStrip(pass, layer) {
   const figures = layer ? layerFigures(pass, layer) : `${duration(wallUsOf(pass))}, ${pass.layers.length} layers`;
   byId("selection-figures").replaceChildren(title, stack, figures);
   byId("selection-kernels").replaceChildren(...kernelsOf(pass, layer));
+  fitStrip(byId("selection").offsetHeight);
+}
+
+// It grows to hold its rows and does not shrink, so that Perfetto stays still from layer to layer.
+// Where the window has no room for them all, a button takes it from Perfetto.
+function fitStrip(leastPx) {
+  const [strip, button] = [byId("selection"), byId("all-kernels")];
+  strip.style.setProperty("--least", `${leastPx}px`);
+  button.hidden = !strip.classList.contains("whole") && strip.scrollHeight <= strip.clientHeight;
+}
+
+function toggleWholeStrip() {
+  byId("all-kernels").setAttribute("aria-expanded", byId("selection").classList.toggle("whole"));
+  fitStrip(0);
 }
 
 function layerFigures(pass, layer) {
@@ -55,14 +69,15 @@ function kernelsOf(pass, layer) {
 
 function kernelName(name, label = data.kernelNames[name][0]) {
   const summary = holding("summary", "", element("code", label, "kernel"));
+  summary.title = label;
   return holding("details", "name", summary, element("code", data.kernelNames[name][1]));
 }
 
 function besideTypical(layer, typical) {
   const [ownUs, otherUs, idleUs] = layer.own;
   const rows = typical.kernels.map((kernel, at) => ({ ...kernel, number: at + 1, us: ownUs[at] }));
-  if (otherUs) rows.push({ label: "kernels that the typical layer lacks", colour: "", us: otherUs, typicalUs: null });
-  rows.push({ label: "idle", colour: "idle", us: idleUs, typicalUs: typical.idleUs });
+  if (otherUs) rows.push({ label: "other kernels", colour: "", us: otherUs, typicalUs: null });
+  rows.push({ label: "idle", colour: "role-idle", us: idleUs, typicalUs: typical.idleUs });
   const totalUs = (key) => rows.reduce((sum, row) => sum + row[key], 0);
   const scaleUs = Math.max(totalUs("us"), totalUs("typicalUs"));
   for (const row of rows) {
@@ -74,11 +89,15 @@ function besideTypical(layer, typical) {
     const boxes = holding("div", "lane", ...rows.map((row) => box(row, row[key] / scaleUs)));
     return holding("div", "pair", element("span", `${title} ${duration(totalUs(key))}`), boxes);
   };
-  return [bar("This layer", "us"), bar("Typical", "typicalUs"), holding("ol", "beside", ...rows.map(comparedRow))];
+  const list = holding("ol", rows.some(operatorOf) ? "beside named" : "beside", ...rows.map(comparedRow));
+  return [bar("This layer", "us"), bar("Typical", "typicalUs"), list];
 }
+
+const operatorOf = (row) => (row.operator === "other" ? "" : (row.operator ?? ""));
 
 function box(row, share) {
   const one = holding("div", `${row.colour} ${row.change}`, element("span", row.number ?? ""));
+  if (operatorOf(row)) one.firstChild.append(element("span", ` ${operatorOf(row)}`));
   Object.assign(one.style, { width: `${100 * share}%`, display: share ? "" : "none" });
   return Object.assign(one, { title: row.label });
 }
@@ -89,6 +108,7 @@ function comparedRow(row) {
     "li",
     row.change,
     element("span", row.number ?? "", "hint"),
+    element("span", operatorOf(row), "operator"),
     row.number ? kernelName(row.name, row.label) : element("span", row.label),
     element("span", shown(row.us), "this"),
     element("span", `typical ${shown(row.typicalUs)}`, "hint"),

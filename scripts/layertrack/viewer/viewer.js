@@ -20,8 +20,7 @@ function choose(pass, place, { isStep = false } = {}) {
   show(pass, place);
   zoom(chosenView());
   showAddressFault(null);
-  const address = addressOf(chosen);
-  if (address !== location.hash) history[isStep ? "replaceState" : "pushState"](null, "", address);
+  writeAddress(addressOf(chosen), isStep);
 }
 
 function followAddress() {
@@ -63,15 +62,16 @@ function stepLayer(step) {
 }
 
 function chooseFromSummary(event) {
-  if (event.target.closest(".name")) return;
+  if (event.target.closest(".name") || event.ctrlKey || event.metaKey) return;
   const [layerId, position, group] = ["layer", "pass", "group"].map((key) => {
     const holder = event.target.closest(`[data-${key}]`);
     return holder ? Number(holder.dataset[key]) : null;
   });
-  if (event.target.closest("[data-group]:not([open]) > summary")) {
+  if (event.target.closest("details[data-group]:not([open]) > summary")) {
     event.preventDefault();
     chooseAmongKeepingPlace(passesOfGroup(group));
   } else if (layerId !== null || event.target.closest(".heat [data-pass]")) {
+    event.preventDefault();
     // A bar or a table row shows a median, so it leads to the pass that is most like it.
     const pass = data.passes[position] ?? passNearestMedian(passesOfGroup(group), layerId);
     if (pass) choose(pass, placeOfLayer(pass, layerId));
@@ -117,7 +117,7 @@ function show(pass, place) {
 
 // The chosen pass's group stands first and open, and the others closed below it.
 function bringGroupForward(group) {
-  for (const section of document.querySelectorAll("[data-group]")) {
+  for (const section of document.querySelectorAll("details[data-group]")) {
     section.open = section.classList.toggle("chosen", Number(section.dataset.group) === group);
   }
   byId("summary").scrollTop = 0;
@@ -142,7 +142,7 @@ function showAddressFault(fault) {
 // Starting
 
 function startControls() {
-  const stacks = [...new Set(data.passes.map((pass) => pass.stack))];
+  const stacks = [...new Set(data.passes.map((pass) => pass.stack))].sort((one, other) => one - other);
   fill(byId("stack"), stacks.map((stack) => [data.stacks[stack].title, stack]));
   byId("stack").hidden = stacks.length < 2;
   byId("controls").hidden = byId("selection").hidden = false;
@@ -155,7 +155,10 @@ function startControls() {
   byId("previous-layer").onclick = () => stepLayer(-1);
   byId("next-layer").onclick = () => stepLayer(1);
   byId("whole-pass").onclick = () => choose(chosen.pass, null);
+  byId("all-kernels").onclick = toggleWholeStrip;
   byId("summary").onclick = chooseFromSummary;
+  linkLayers();
+  addEventListener("resize", () => fitStrip(0));
   addEventListener("keydown", chooseByKey);
   addEventListener("hashchange", () => {
     followAddress();
@@ -170,5 +173,6 @@ byId("toggle-summary").onclick = ({ target }) => {
 byId("stage").onpointerover = byId("stage").onwheel = window.onblur = stopRepeatingZoom;
 if (addressFields().has("wait")) holdLoadEvent(Number(addressFields().get("wait")));
 if (data.passes.length) startControls();
+startRanks();
 followAddress();
 openTrace(chosenView());
