@@ -19,6 +19,7 @@ _UP_TO_LAST_WORK = re.compile(rb"(?s).*[gaLFl]c*")
 _OPENS_WITH_EMBEDDING = re.compile(rb"[^ga]*e")
 _EMBEDS_BEFORE_LAYERS = re.compile(rb"[^aLF]*?e")
 _LAYERS_OR_A_STAGE = re.compile(rb"[aLFSBOAD]")
+_A_DRAFTS_HEAD = re.compile(rb"(?<=[AD])[^gaeLF]*[gF]{1,3}[^gaLF]*")
 _MORE_LAYERS = re.compile(rb"[^aLF]*(?:[LF]|a[^aLF]*[aLF])")
 _SAMPLER_OR_BACKWARD_NEXT = re.compile(rb"[^gaLFOAD]*[SB]")
 _EAGER_ATTENTION_REACH = 4  # kernels between two graphs of a piecewise pass
@@ -52,6 +53,7 @@ class Cutter:
                 positions, is_shown = self._trimmed(stretch)
                 if positions:
                     is_main, is_labelled, is_draft = (bool(_held(own, stretch)) for own in (mains, passes, drafts))
+                    is_draft = is_draft or bool(_A_DRAFTS_HEAD.fullmatch(self._marks, stretch.start, stretch.stop))
                     is_shown = is_shown or is_main or bool(annotation)
                     yield Call(positions, annotation, is_main, is_labelled, is_draft, is_shown)
 
@@ -98,6 +100,7 @@ class Cutter:
     def _cuts(self, openings: list[range]) -> list[int]:
         order, marks = self._order, self._marks
         cuts = {0, order.first_launched, len(order)}
+        cuts.update(step.positions.start for step in self._host.profiler_steps)
         cuts.update(edge for step in self._host.engine_steps for edge in (step.positions.start, step.positions.stop))
         cuts.update(
             s.start

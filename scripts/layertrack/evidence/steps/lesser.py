@@ -34,7 +34,7 @@ def lesser_calls(calls: list[Call], order: LaunchOrder, *, speculates: bool) -> 
     depth = max(map(order.repeats, samples))
     if not speculates:
         sampled = (c for c in rest if _SAMPLER_NEXT.match(hints, hints.rfind(b"g", 0, c.positions.stop) + 1))
-        return {call for call in sampled if order.repeats(call.positions) <= _SMALL_MODEL_DEPTH * depth}
+        return known | {call for call in sampled if order.repeats(call.positions) <= _SMALL_MODEL_DEPTH * depth}
     if annotated and b"d" in hints:  # vLLM annotates each of the target's passes
         return known.union(rest)
     time_ns = median(map(order.time_ns, samples))

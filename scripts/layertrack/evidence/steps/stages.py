@@ -46,7 +46,7 @@ def staged(order: LaunchOrder, passes: Sequence[Pass] = (), *, is_draft_stated: 
         paint(marks, call.positions, "F")
     behind = "D" if b"t" in order.hints or b"d" in order.hints else "M"
     for call in lesser:
-        paint(marks, call.positions, "x" if not speculates else "A" if builds_a_tree(call, order) else behind)
+        paint(marks, call.positions, "g" if not speculates else "A" if builds_a_tree(call, order) else behind)
     close_gaps(marks, order)
     return Staged(order, host, marks, forward, main, len(lesser) > 1 and not speculates)
 
