@@ -10,8 +10,20 @@ from pathlib import Path
 
 import pytest
 
+from layertrack.cli import console
 from layertrack.trace import publish
-from support.product import COMPACT, LABEL, SCRIPTS, compact_view, guides_of, label, report_of, restored, spawn
+from support.product import (
+    COMPACT,
+    LABEL,
+    SCRIPTS,
+    command_line,
+    compact_view,
+    guides_of,
+    label,
+    report_of,
+    restored,
+    spawn,
+)
 from support.reading import DEPTH, error_from, names_beside, saved, scoped_bytes
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
@@ -207,3 +219,68 @@ def test_no_reader_outlives_a_failed_run(tmp_path):
     before = set(threading.enumerate())
     error_from(COMPACT, saved(tmp_path, b'{"traceEvents": [@' + b" " * (8 << 20)))
     assert set(threading.enumerate()) <= before
+
+
+@posix_only
+@pytest.mark.parametrize(("mode", "wanted"), [(0o600, 0o600), (0o400, 0o600), (0o640, 0o640), (0o644, 0o644)])
+def test_no_output_is_more_readable_than_its_source(source, mode, wanted):
+    source.chmod(mode)
+    spawn(LABEL, source, *all_outputs(source), umask=0o022).succeeded()
+    spawn(COMPACT, source.with_name("view.json"), "--restore", umask=0o022).succeeded()
+    outputs = [path for path in source.parent.iterdir() if path != source]
+    assert [path.stat().st_mode & 0o777 for path in outputs] == [wanted] * 5
+
+
+@posix_only
+@pytest.mark.parametrize("private", ["--trace", "--compare"])
+def test_a_folder_and_a_base_are_sources_too(tmp_path, private):
+    sources = {"--trace": saved(tmp_path, scoped_bytes(), "TP-0.json"), "--compare": saved(tmp_path, scoped_bytes())}
+    sources[private].chmod(0o600)
+    (views := tmp_path / "views").mkdir()
+    spawn(
+        LABEL, sources["--trace"].parent, "--compare", sources["--compare"], "--output", views, umask=0o022
+    ).succeeded()
+    assert {path.stat().st_mode & 0o777 for path in views.iterdir()} == {0o600}
+
+
+@pytest.mark.skipif(os.name != "posix" or os.geteuid(), reason="only root can give a file to any group")
+def test_another_group_does_not_gain_the_right_to_read(source):
+    os.chown(source, -1, os.getegid() + 1)
+    source.chmod(0o640)
+    spawn(LABEL, source, "--output", source.with_name("view.json"), umask=0o022).succeeded()
+    assert source.with_name("view.json").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_json_that_cannot_be_written_fails_the_run(source):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(command_line(LABEL, source, "--json"), stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, names_beside(source)) == (2, [source.name])
+    assert "cannot write the JSON" in done.stderr
+
+
+def test_an_interrupt_after_publishing_takes_the_files_back(source, monkeypatch):
+    def interrupt(lines):
+        assert len(names_beside(source)) == 1 + len(OUTPUTS)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(console, "say_lines", interrupt)
+    assert "Interrupted" in error_from(LABEL, source, *all_outputs(source), code=130)
+
+
+@posix_only
+def test_a_signal_after_the_summary_changes_nothing(source):
+    late = "import os, sys; from layertrack.cli import add; code = add.main(); os.kill(os.getpid(), 15); sys.exit(code)"
+    command = [sys.executable, "-c", late, "--trace", source]
+    done = subprocess.run(command, env={**os.environ, "PYTHONPATH": str(SCRIPTS)}, capture_output=True)
+    assert (done.returncode, len(names_beside(source))) == (0, 3)
+
+
+def test_a_config_past_the_size_limit_is_called_that(source, tmp_path_factory):
+    config = tmp_path_factory.mktemp("model") / "config.json"
+    config.write_text(f'{{"num_hidden_layers": {DEPTH}, "notes": "{"x" * (16 << 20)}"}}')
+    assert "over the limit of 16 MiB" in error_from(LABEL, source, "--config", config)
+
+
+def test_a_second_base_is_not_dropped_in_silence(source):
+    assert "there is one base" in error_from(LABEL, source, "--compare", source, "--compare", source)

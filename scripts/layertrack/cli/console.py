@@ -15,6 +15,7 @@ from typing import Any
 from layertrack.errors import LayerTrackError
 
 INTERRUPTED = 130
+_STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 # Line breaks, escape sequences and direction overrides would let a name from a trace forge a line or redraw the screen.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -37,18 +38,25 @@ def complain(lines: Iterable[str]) -> None:
 
 
 def say_json(value: dict[str, Any]) -> None:
-    _print(json.dumps(value))
+    """A program would take cut JSON for the result, so a failure to write it is the run's failure."""
+    if cause := _failure_to_print(json.dumps(value)):
+        raise LayerTrackError(f"cannot write the JSON to stdout: {cause}. Free some space, or send it elsewhere.")
 
 
 def _print(text: str) -> None:
     """A summary that cannot be shown does not change the outcome, or the exit code that tells it."""
+    if cause := _failure_to_print(text):
+        print(f"Warning: cannot print the summary: {cause}.", file=sys.stderr)
+
+
+def _failure_to_print(text: str) -> str | None:
     try:
         print(text, flush=True)
     except OSError as error:
         # Without this Python complains again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not isinstance(error, BrokenPipeError):  # the reader (`head`, say) has gone
-            print(f"Warning: cannot print the summary: {error.strerror}.", file=sys.stderr)
+        return None if isinstance(error, BrokenPipeError) else error.strerror  # the reader (`head`, say) has gone
+    return None
 
 
 class Progress:
@@ -88,15 +96,19 @@ def run(command: Callable[[], int], *, as_json: bool = False) -> int:
         error = as_error(cause)
         complain([f"{error.status.capitalize()}: {error.lines[0]}", *error.lines[1:]])
         if as_json:
-            say_json({**error.details, "status": error.status, "message": str(error)})
+            _print(json.dumps({**error.details, "status": error.status, "message": str(error)}))
         return error.exit_code
 
 
 def stop_cleanly_on_signals() -> None:
-    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
-        number = getattr(signal, name, None)
-        if number is not None and signal.getsignal(number) == signal.SIG_DFL:
+    for number in _STOPS:
+        if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+
+
+def ignore_signals() -> None:
+    for number in (signal.SIGINT, *_STOPS):
+        signal.signal(number, signal.SIG_IGN)
 
 
 def as_error(cause: Exception) -> LayerTrackError:

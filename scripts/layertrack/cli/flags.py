@@ -13,7 +13,9 @@ from typing import NamedTuple, NoReturn
 
 from layertrack.cli import console
 from layertrack.cli.job import Outcome
+from layertrack.cli.privacy import as_private_as_the_sources
 from layertrack.errors import LayerTrackError
+from layertrack.trace.publish import taken_back_on_failure
 
 _DECIMAL = re.compile(r"\d{1,9}(?:\.\d*)?|\.\d+")
 
@@ -32,12 +34,13 @@ def run_command(parser: Parser, command: Callable[[argparse.Namespace], Outcome]
 
     def run() -> int:
         options = parser.parse_args(arguments)
-        with _output_folder(options):
+        with _output_folder(options), as_private_as_the_sources(options), taken_back_on_failure():
             outcome = command(options)
-        if options.json:
-            console.say_json(outcome.summary)
-        else:
-            console.say_lines(outcome.lines)
+            if options.json:
+                console.say_json(outcome.summary)
+            else:
+                console.say_lines(outcome.lines)
+            console.ignore_signals()  # all is done, and the exit code must say so
         return outcome.exit_code
 
     return console.run(run, as_json="--json" in arguments)

@@ -10,6 +10,8 @@ from pathlib import Path
 from layertrack.errors import LayerTrackError
 from layertrack.trace.packing import PackedEarly, Write, gzipping
 
+_published: list[tuple[Path, os.stat_result]] = []
+
 
 def require_free(paths: Iterable[Path]) -> None:
     seen = set()
@@ -38,6 +40,7 @@ class Publication:
         draft = self.drafts[target] = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.part")
         try:
             with draft.open("xb") as file, gzipping(file.write, early) if gzipped else nullcontext(file.write) as write:
+                _apply_umask(draft)
                 yield write
         except OSError as error:
             raise LayerTrackError(
@@ -50,24 +53,41 @@ class Publication:
 
 
 @contextmanager
-def publishing() -> Iterator[Publication]:
-    publication = Publication()
-    identities: dict[Path, os.stat_result] = {}
+def taken_back_on_failure() -> Iterator[None]:
+    """If the block fails or is interrupted, what this process published within it is removed again."""
+    earlier = len(_published)
     try:
-        yield publication
-        for target, draft in publication.drafts.items():
-            identities[target] = draft.stat()
-            _claim(draft, target)
+        yield
     except BaseException:
-        for target, identity in identities.items():
+        for target, identity in _published[earlier:]:
             with suppress(OSError):
                 if os.path.samestat(target.stat(), identity):  # not the file of a run that won the race
                     target.unlink()
+        del _published[earlier:]
         raise
+
+
+@contextmanager
+def publishing() -> Iterator[Publication]:
+    publication = Publication()
+    try:
+        with taken_back_on_failure():
+            yield publication
+            for target, draft in publication.drafts.items():
+                _published.append((target, draft.stat()))
+                _claim(draft, target)
     finally:
         for draft in publication.drafts.values():
             with suppress(OSError):
                 draft.unlink()
+
+
+def _apply_umask(draft: Path) -> None:
+    """A folder's default access list overrides the umask, which keeps the output of a private source private."""
+    os.umask(mask := os.umask(0o077))
+    if (mode := draft.stat().st_mode) & mask & 0o044:
+        with suppress(OSError):  # some file systems have no permissions
+            draft.chmod(mode & 0o777 & ~mask)
 
 
 def _claim(draft: Path, target: Path) -> None:

@@ -35,7 +35,9 @@ def cached_model(name: Path) -> Path:
 def _hub_cache() -> Path:
     setting = os.environ.get
     home = setting("HF_HOME") or os.path.join(setting("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    return Path(os.path.expanduser(setting("HF_HUB_CACHE") or os.path.join(home, "hub")))
+    return Path(
+        os.path.expanduser(setting("HF_HUB_CACHE") or setting("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub"))
+    )
 
 
 def revisions(folder: Path) -> list[Path]:
@@ -59,7 +61,11 @@ def config_sets(folder: Path) -> list[list[Path]]:
 def load(path: Path, depth_keys: Collection[str]) -> Section:
     try:
         with path.open("rb") as file:
-            data = file.read(_LARGEST_CONFIG_BYTES)
+            data = file.read(_LARGEST_CONFIG_BYTES + 1)
+        if len(data) > _LARGEST_CONFIG_BYTES:
+            raise LayerTrackError(
+                f"the config {path} is over the limit of {_LARGEST_CONFIG_BYTES >> 20} MiB. {INSTEAD}"
+            )
         # The keys that matter are ASCII, so text in a legacy encoding does no harm.
         text = data.decode(json.detect_encoding(data), "replace")
         config = json.loads(text, object_pairs_hook=_stating_once(depth_keys))
