@@ -28,6 +28,8 @@ _REPEATING_SHARE = 0.6  # of a replay's work, if it holds a stack; the rest is i
 _EAGER_ATTENTION_REACH = 4  # kernels between two graphs of a piecewise pass: a cache write or two, then attention
 # record_function("model_inference"), "## forward ##"; not "model.layers.3" or "attention_forward"
 _MODEL_CALL = re.compile(r"(?i)(?:[\W_]*(?:run|model|forward|fwd|inference|infer|predict|pass|call))+[\W_]*$")
+# 128_hack: a script that readies traces for Perfetto moves there the kernels that overlap on stream 128
+_MOVED_ROW = re.compile(r"^(\d+)_\D.*")
 _ROLES = {Sign.ATTENTION: "a", Sign.RECURRENCE: "a", Sign.GEMM: "g", Sign.EXPERT_GEMM: "g", Sign.CONVOLUTION: "c"}
 _ROLES |= {Sign.NORM: "n", Sign.NORM_STEP: "m", Sign.SOFTMAX: "s", Sign.ROUTING: "r"}
 _start_of, _end_of = attrgetter("start_ns"), attrgetter("end_ns")
@@ -310,16 +312,20 @@ def _bystanders(kernels: list[GpuEvent]) -> set[GpuEvent]:
 
 
 def _side_streams(kernels: list[GpuEvent]) -> set[RowId]:
-    """Small streams that mostly run beside the main one fall between its kernels in no fixed order."""
-    counts = Counter(map(attrgetter("stream"), kernels))
+    """The rows of small streams that mostly run beside the main one, and so fall between its kernels in no order."""
+    rows = Counter(map(attrgetter("stream"), kernels))
+    stream_of = {row: _MOVED_ROW.sub(r"\1", str(row)) for row in rows}
+    counts: Counter[str] = Counter()
+    for row, count in rows.items():
+        counts[stream_of[row]] += count
     most = max(counts.values(), default=0)
     if len(counts) < 2 or 2 * most < len(kernels):
         return set()
-    overlaps: Counter[RowId] = Counter()
+    overlaps: Counter[str] = Counter()
     latest = kernels[0]
     for kernel in kernels:
-        if kernel.start_ns < latest.end_ns and kernel.stream != latest.stream:
-            overlaps.update((kernel.stream, latest.stream))
+        if kernel.start_ns < latest.end_ns and stream_of[kernel.stream] != stream_of[latest.stream]:
+            overlaps.update((stream_of[kernel.stream], stream_of[latest.stream]))
         if kernel.end_ns > latest.end_ns:
             latest = kernel
-    return {stream for stream, count in counts.items() if 3 * count < most and 2 * overlaps[stream] >= count}
+    return {row for row, own in stream_of.items() if 3 * counts[own] < most and 2 * overlaps[own] >= counts[own]}

@@ -19,6 +19,8 @@ from layertrack.evidence.chain import FEWEST_REPEATS
 
 # Unfused attention is a softmax between two matrix products. A router's leads to routing, and a sampler's to no GEMM.
 _UNFUSED_ATTENTION = re.compile(r"(g\.*)s(?=\.*g)")
+# No projection lies between it and attention, as with value embeddings or a gather from the cache.
+_LOOK_UP_IN_A_LAYER = re.compile(r"e(?=[^ge]*a)")
 # A site may have several kernels, and Mamba's has GEMMs among them. Two sites have a norm and a projection between.
 _BETWEEN_SITES = re.compile(r"[ecx]|g.*[nm].*g|g.*g.*g")
 # A look-up after a router only sorts tokens for the experts. A draft's top-k is its sampler.
@@ -28,11 +30,11 @@ _NORM = re.compile(r"(?:n|m(?:\.?m)*)(?=[^nmga]*(?:g|$))")
 # A draft projects the embedding and the target's hidden state into one, before its layer's own projection.
 _DRAFT_PROJECTION = re.compile(r"[^g]*g(?=[^g]*[nm][^g]*g)|[^gnm]*g(?=[^g]*g)")
 _FEWEST_GEMMS = 2  # of an MLP
-_UNCERTAIN_KERNELS = 1  # names do not show whether a residual sum or a cast closes one layer or opens the next
+_UNCERTAIN_KERNELS = 2  # names do not show whether a residual sum or a cast closes one layer or opens the next
 
 
 def shallow_readings(text: Text) -> Iterator[Reading]:
-    roles = text.codes.translate(text.alphabet.roles)
+    roles = _LOOK_UP_IN_A_LAYER.sub(".", text.codes.translate(text.alphabet.roles))
     if "a" not in roles:
         roles = _UNFUSED_ATTENTION.sub(r"\1a", roles)
     seam = _DRAFT_SEAM if text.alphabet.is_a_drafts else _SEAM

@@ -27,6 +27,7 @@ _MAIN_STACKS = 4  # the heaviest, which a draft model may imitate
 _MAY_BE_BACKWARD = Fault("it may be a backward pass, and nothing shows which way it runs", Remedy.CPU_ACTIVITY)
 _OUT_OF_ORDER = "its kernels' names are recorded out of order, so some are another layer's"
 _MOST_LANDMARKS = 6
+_HALVES_OF_TWO_LAYERS = 4
 
 
 class Survey:
@@ -37,7 +38,7 @@ class Survey:
         whole = [own for own in self.sightings if own.start_shown_by and own.end_shown_by and own.reading.signs]
         known = [depth.layers for depth in depths] + [found.depth for found in labelled]
         if min(known, default=FEWEST_REPEATS) < FEWEST_REPEATS or chain.alphabet.is_a_drafts or not (whole or known):
-            self.sightings = sorted([*self.sightings, *_shallow_sightings(chain, whole)], key=lambda own: own.edges[0])
+            self.sightings = _with_shallow_passes(chain, self.sightings, whole)
         self.models = by_model(self.sightings)
         self.directions = directions(self.models)
         other_layers = self._layers_of_main_stacks(labelled)
@@ -135,12 +136,19 @@ def _with_pattern(readings: list[Reading], text: Text, depth: Depth) -> list[Rea
     return sorted([*found, *apart], key=lambda reading: reading.edges[0])
 
 
-def _shallow_sightings(chain: Chain, deep: list[Sighting]) -> Iterator[Sighting]:
-    """Apart from the `deep` passes, some of whose layers may mix tokens under a name that does not say so."""
+def _with_shallow_passes(chain: Chain, sightings: list[Sighting], whole: list[Sighting]) -> list[Sighting]:
+    """A deep pass stands, as some of its layers may mix tokens under a name that does not say so."""
+    deep = Spans((own.edges[0], own.edges[-1], own) for own in whole if own.reading.depth > _HALVES_OF_TWO_LAYERS)
+    shallow = [own for own in _shallow_sightings(chain) if not deep.at(own.edges[0] + len(own.reading.usual) // 2)]
+    covered = Spans((own.edges[0], own.edges[-1], own) for own in shallow)
+    others = [own for own in sightings if not covered.at(own.edges[own.reading.depth // 2])]
+    return sorted([*shallow, *others], key=lambda own: own.edges[0])
+
+
+def _shallow_sightings(chain: Chain) -> Iterator[Sighting]:
     known: dict[str, list[Reading]] = {}
-    covered = Spans((own.edges[0], own.edges[-1], own) for own in deep)
     for frame in (part for whole in chain.frames if not whole.is_backward for part in chain.cut_at_calls(whole)):
         if (codes := chain.text[frame.start : frame.end]) not in known:
             text = Text(codes, chain.kernels[frame.start : frame.end], chain.alphabet, is_backward=False)
             known[codes] = list(shallow_readings(text))
-        yield from (Sighting(chain, frame, own) for own in known[codes] if not covered.at(frame.start + own.marks[0]))
+        yield from (Sighting(chain, frame, own) for own in known[codes])
