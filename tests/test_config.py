@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from layertrack.errors import LayerTrackError
-from layertrack.evidence.config.stacks import anchor_depth, stated_depths
+from layertrack.evidence.config.stacks import anchor_depth, draft_depth, stated_depths
 from support.product import LABEL, guides_of, labelled_view
 from support.reading import error_from, saved
 from synthetic import Capture, Model, generate
@@ -199,3 +199,26 @@ def test_from_the_command_line(tmp_path):
     assert [guide["name"] for guide in guides_of(labelled_view(source, "--config", tmp_path))] == [
         f"L{n}" for n in range(6)
     ]
+
+
+@pytest.mark.parametrize(
+    ("content", "as_draft", "as_target"),
+    [
+        ({"num_hidden_layers": 2}, 2, None),
+        ({"speculators_config": {"algorithm": "eagle3"}, "transformer_layer_config": {"num_hidden_layers": 1}}, 1, None),
+        ({"num_hidden_layers": 61, "num_nextn_predict_layers": 1}, 1, 1),
+        ({"text_config": {"num_hidden_layers": 64, "mtp_num_hidden_layers": 2}}, 2, 2),
+        ({"num_hidden_layers": 6, "num_nextn_predict_layers": 0}, 6, None),
+    ],
+    ids=str,
+)
+def test_a_drafts_depth(tmp_path, content, as_draft, as_target):
+    path = config(tmp_path, content)
+    assert draft_depth(None, path, None).layers == as_draft
+    assert getattr(draft_depth(None, None, path), "layers", None) == as_target
+    assert draft_depth(5, path, path).layers == 5
+
+
+def test_a_bad_draft_config_names_its_own_flags(tmp_path):
+    with pytest.raises(LayerTrackError, match=r"^--draft-config: .*states no depth.*--draft-layers"):
+        draft_depth(None, config(tmp_path, {"hidden_size": 8}), None)
