@@ -205,7 +205,11 @@ def test_from_the_command_line(tmp_path):
     ("content", "as_draft", "as_target"),
     [
         ({"num_hidden_layers": 2}, 2, None),
-        ({"speculators_config": {"algorithm": "eagle3"}, "transformer_layer_config": {"num_hidden_layers": 1}}, 1, None),
+        (
+            {"speculators_config": {"algorithm": "eagle3"}, "transformer_layer_config": {"num_hidden_layers": 1}},
+            1,
+            None,
+        ),
         ({"num_hidden_layers": 61, "num_nextn_predict_layers": 1}, 1, 1),
         ({"text_config": {"num_hidden_layers": 64, "mtp_num_hidden_layers": 2}}, 2, 2),
         ({"num_hidden_layers": 6, "num_nextn_predict_layers": 0}, 6, None),

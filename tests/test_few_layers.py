@@ -221,7 +221,9 @@ LOOP = "elementwise_kernel<mask> cub_reduce cub_select elementwise_kernel<index>
     [
         pytest.param("embedding " + LAYER * 4 + HEAD + LOOP * 6 + "copy_out", id="post-processing"),
         pytest.param("conv_stem pool " + BLOCK * 6 + "conv_down " + BLOCK.replace("_", "_wide_") * 2, id="a stage"),
-        pytest.param("load fill " + ("embedding " + LAYER * 2 + "pool gemm ") * 6 + "copy_out", id="an encoder's steps"),
+        pytest.param(
+            "load fill " + ("embedding " + LAYER * 2 + "pool gemm ") * 6 + "copy_out", id="an encoder's steps"
+        ),
     ],
 )
 def test_a_repeat_that_is_no_stack_is_neither_labelled_nor_a_candidate(tmp_path, names):
