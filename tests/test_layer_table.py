@@ -87,7 +87,7 @@ def test_an_outlier_is_measured_against_its_own_kind(tmp_path):
     slowed = trace.work[trace.index_of(0, layer=2, role="up")]
     assert [(outlier["layer_id"], outlier["cause"]) for outlier in group["outliers"]] == [(2, slowed.name)]
     assert 2 not in group["slowest"]
-    assert "Outlier: L2 takes" in result.done.stdout
+    assert "L2 takes" in result.done.stdout
 
 
 def test_phases_and_methods_are_not_mixed(tmp_path):

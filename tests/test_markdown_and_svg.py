@@ -1,5 +1,6 @@
 """--markdown, as GitHub's own parser reads it, and --svg."""
 
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -51,10 +52,10 @@ def boxes(svg):
 
 def test_the_breakdown_is_a_table_with_a_line_on_method(tmp_path):
     page = rendered(written(tmp_path, run_of())[0])
-    (table,) = page.iter("table")
-    assert [(row[7], float(row[3])) for row in table_rows(table)[1:]] == list(LAYER.items())
+    table = next(table for table in page.iter("table") if table_rows(table)[0][0] == "#")
+    assert [(row[3], float(row[1])) for row in table_rows(table)[1:]] == list(LAYER.items())
     assert "step 2.69 ms = layers 2.47 ms" in words(page)
-    assert "Own time charges each instant" in words(next(page.iter("sub")))
+    assert "Own time charges each instant" in " ".join(map(words, page.iter("sub")))
 
 
 def test_the_comparison_gives_microseconds_a_layer_and_milliseconds_a_step(tmp_path):
@@ -89,9 +90,29 @@ def test_a_name_stays_text(tmp_path, name, with_base):
     new = record(*(item for one in passes for item in (one, Kernel(name, us=3000))))
     markdown, svg = written(tmp_path, new, run_of() if with_base else None)
     page = rendered(markdown)
-    ours = {"body", "h3", "p", "strong", "code", "sub", "table", "thead", "tbody", "tr", "th", "td", "ul", "li"}
+    ours = {
+        "body",
+        "h3",
+        "h4",
+        "blockquote",
+        "p",
+        "strong",
+        "code",
+        "sub",
+        "table",
+        "thead",
+        "tbody",
+        "tr",
+        "th",
+        "td",
+        "ul",
+        "li",
+    }
     assert {element.tag for element in page.iter()} <= ours
-    assert all(row[-1] or row[-2] for table in page.iter("table") for row in table_rows(table))
+    rows = [
+        re.findall(r"(?<!\\)\|", line) for line in markdown.splitlines() if line.startswith("|") and "| --" not in line
+    ]
+    assert [len(bars) - 1 for bars in rows] == [len(row) for row in page.iter("tr")]
     plain = "".join(character if character.isprintable() else " " for character in name)
     assert plain in [words(code) for code in page.iter("code")]
     assert {element.tag.removeprefix(SVG) for element in svg.iter()} <= {

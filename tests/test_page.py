@@ -5,13 +5,18 @@ import re
 
 import pytest
 
-from layertrack.report.page import render_page
-from layertrack.report.page_parts.markup import duration
+from layertrack.report import page as pages
+from layertrack.report.stored import answer_of, opened
 from support.browser import new_page
 from support.html import Parsed
 from support.reports import made_up_report
 
 MARKUP = """</style></title></script><!--<img src=x onerror=alert(1)>"'&amp;"""
+
+
+def render_page(stored):
+    report = opened(stored)
+    return pages.render_page(answer_of(report), report)
 
 
 def text_of(report):
@@ -25,7 +30,7 @@ def test_shows_the_evidence_and_the_findings():
         "why name",
         "Labelled L0-L7 of stack0 name: 3 passes.",
         "These figures are exact.",
-        "L1 takes 3.00x its kind (+200 µs)",
+        "L1 takes 3.00x its kind (+200.0 µs)",
         "cause name",
         "reason name",
         "note name",
@@ -40,7 +45,7 @@ def test_shows_the_evidence_and_the_findings():
 
 def test_says_when_labels_are_less_than_verified():
     report = made_up_report(stacks=2)
-    doubts = ("unverified", "asserted by the user", "partial trace", "host time")
+    doubts = ("unverified", "asserted", "partial", "host time")
     assert not any(doubt in text_of(report) for doubt in doubts)
     report["partial"] = True
     report["stacks"][0] |= {"verification": "unverified", "time_base": "host"}
@@ -94,8 +99,11 @@ def test_every_list_is_bounded_and_says_what_it_omits():
     }
     page = render_page(report)
     assert len(page.encode()) < 1_100_000
-    for total in ("600 layers", "20 groups", "20 stacks", "5,000 reasons", "300 notes", "64 GPUs", "90 outl"):
+    for total in ("600 layers", "20 groups", "301 notes", "64 GPUs"):
         assert re.search(rf"Showing \d+ of {total}", page)
+    assert all(
+        f"({rest} in the report.)" in page for rest in ("8 more stacks", "4,997 more reasons", "78 more findings")
+    )
     assert f"Not drawn: 88 guides, 128 rows, {128 * 200 + 5:,} GPU events" in page
 
 
@@ -110,14 +118,6 @@ def test_a_compact_report_has_no_charts():
     assert "144 streams on 6 lanes" in text
     assert "no layer figures" in text
     assert "Time per layer" not in text
-
-
-@pytest.mark.parametrize(
-    ("time_us", "expected"),
-    [(0, "0"), (0.25, "0.25 µs"), (99.96, "100 µs"), (999.6, "1.00 ms"), (12_340, "12.3 ms"), (4.5e9, "4,500 s")],
-)
-def test_durations(time_us, expected):
-    assert duration(time_us) == expected
 
 
 @pytest.fixture

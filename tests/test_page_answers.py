@@ -5,6 +5,7 @@ import re
 import pytest
 
 from layertrack.report.page import render_page
+from layertrack.report.stored import answer_of
 from support.browser import new_page
 from support.html import Parsed
 from support.product import label, report_of
@@ -19,6 +20,7 @@ class Run:
         self.path, output = folder / "page.html", folder / "view.json"
         done = label(trace.write(folder / "run.json"), "--output", output, "--html", self.path, *flags).succeeded()
         self.terminal, self.report, self.html = done.stdout, report_of(output), self.path.read_text(encoding="utf-8")
+        self.terminal = " ".join(self.terminal.split())
         self.page = Parsed(self.html)
         self.text = self.page.text.replace("µs", "us")
 
@@ -35,13 +37,7 @@ def test_it_answers_before_it_explains_and_in_the_terminals_words(tmp_path):
     run = Run(tmp_path, decode(slow_layer=5))
     group, kind = run.report["layer_groups"][0], run.report["breakdown"][0]["kinds"][0]
     (outlier,) = group["outliers"]
-    said = [
-        group["budget"][1:],
-        kind["sentence"],
-        group["verdict"],
-        outlier["sentence"],
-        *run.report["stacks"][0]["how"],
-    ]
+    said = [run.report["answer"][0], outlier["sentence"], kind["sentence"], run.report["stacks"][0]["sentence"]]
     places = [run.text.index(text) for text in said]
     assert places == sorted(places)
     assert all(text in run.terminal for text in said)
@@ -85,8 +81,8 @@ def test_guides_that_cover_little_get_no_green_badge(tmp_path):
     ]
     run = Run(tmp_path, trace)
     header = Parsed(re.search("<header>.*</header>", run.html, re.S)[0]).text
-    assert f"guides cover {run.report['coverage'][0]['share']:.0%} of GPU time" in header
-    assert "unlabelled_work" in header
+    assert f"guides cover only {run.report['coverage'][0]['share']:.0%} of GPU time" in header
+    assert "unlabelled_work" in run.terminal
     assert GREEN not in run.html
 
 
@@ -95,7 +91,7 @@ def test_a_doubt_is_counted_explained_and_hatched(tmp_path):
     lost_us = trace.work[trace.index_of(pass_id=1, layer=4) + 2].start_ns / 1000
     trace.events.remove(min(kernels_of(trace), key=lambda event: abs(float(event["ts"]) - lost_us)))
     run = Run(tmp_path, trace)
-    assert "1 guide in doubt" in run.text
+    assert "In doubt: 1 of 24 guides" in run.text
     assert run.report["sentences"]["doubts"] in run.text
     assert [cell["data-layer"] for cell in run.page.heat_cells() if cell["class"] == "doubt"] == ["4"]
     assert GREEN not in run.html
@@ -110,7 +106,7 @@ def test_a_merged_file_names_its_late_rank(tmp_path):
 def test_it_is_written_without_a_trace(tmp_path):
     label(decode().write(tmp_path / "run.json"), "--tables-only", "--html", tmp_path / "page.html").succeeded()
     text = Parsed((tmp_path / "page.html").read_text(encoding="utf-8")).text
-    assert "The typical layer" in text
+    assert "Kernel by kernel" in text
     assert "Restorable" not in text
 
 
@@ -128,7 +124,7 @@ def test_names_are_whole_and_stay_text(long_names):
 
 
 def test_a_report_read_from_disk_gives_the_same_page(long_names):
-    assert render_page(long_names.report) == long_names.html
+    assert render_page(answer_of(long_names.report), long_names.report) == long_names.html
 
 
 @pytest.mark.browser
@@ -136,8 +132,8 @@ def test_a_click_opens_a_whole_name_without_a_script_and_the_layer_is_to_scale(b
     kind, url = long_names.report["breakdown"][0]["kinds"][0], long_names.path.as_uri()
     with new_page(browser, [url], java_script_enabled=False, viewport={"width": 420, "height": 800}) as page:
         page.goto(url)
-        page.click(".kernels .name summary")
-        assert page.inner_text(".kernels .name[open] > code") == kind["kernels"][0]["name"]
+        page.click("td .name summary >> visible=true")
+        assert page.inner_text("td .name[open] > code") == kind["kernels"][0]["name"]
         assert page.locator("html").bounding_box()["width"] == 420
 
         lane = page.locator(".lane").first
@@ -153,7 +149,7 @@ def test_a_comparison_comes_first_and_outlines_the_kernel_that_changed(tmp_path)
         if event["name"] == replaced:
             event["name"] = f"attention{MARKUP}"
     run = Run(tmp_path, new, "--compare", base.write(tmp_path / "base.json"))
-    assert run.text.index(run.report["compared"]["headline"]) < run.text.index("The typical layer")
+    assert run.text.index(run.report["compared"]["headline"]) < run.text.index("Time per layer")
     assert replaced in run.text
     assert f"attention{MARKUP}" in run.text
     assert "img" not in {name for name, _ in run.page.elements}

@@ -59,7 +59,7 @@ def _group_topic(report: Report, place: int) -> Topic:
     blocks += _said(group["figures"], group["verdict"])
     found = [*group["outliers"], *(stall for stall in report["stalls"] if stall["group"] == place)]
     blocks += [Sentence(one["sentence"], {}, "item", one["layer_id"], one.get("pass_index")) for one in found[:_MOST]]
-    blocks += _said(*more(len(found) - _MOST, "outliers and stalls"))
+    blocks += _said(*more(len(found) - _MOST, "findings"))
     for kind in sorted(breakdown["kinds"], key=lambda kind: -len(kind["layer_ids"]) * kind["wall_us"])[:_MOST_KINDS]:
         blocks += [Heading(f"{kind['title']}: {kind['sentence']}"), *kernel_blocks(_rows(kind), kind["idle_us"])]
         blocks.append(Sentence(kind["parts_sentence"], style="aside"))
@@ -104,7 +104,7 @@ def _compared_kind(entry: Report) -> Iterator[Block]:
     ]
     yield Sentence(f"{entry['title']}: {entry['sentence']}")
     yield Picture([strip_from(before, "Before"), strip_from(after, "After")], names, links)
-    yield _changes([(row["text"], row) for row in entry["changes"]])
+    yield _changes([(row["text"], row) for row in entry["changes"]])._replace(names=names)
     pairs = [" -> ".join(dict.fromkeys(filter(None, (one["base_short_name"], one["short_name"])))) for one in kernels]
     every = _changes([(f"{pair} ({one['status']})", one) for pair, one in zip(pairs, kernels, strict=True)])
     yield every._replace(names=names, has_total=False, folded="Every kernel, side by side")

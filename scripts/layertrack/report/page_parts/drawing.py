@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from urllib.parse import quote
@@ -9,6 +10,7 @@ from urllib.parse import quote
 from layertrack.report import words
 from layertrack.report.blocks import Bar, Block, Grid, Heading, Names, Picture, Sentence, Table, pieces
 from layertrack.report.page_parts.markup import (
+    LONGEST_TEXT,
     ROLES,
     Child,
     Html,
@@ -26,6 +28,7 @@ from layertrack.report.words import lasting, typeset
 _MAX_ROWS, _MAX_BOXES, _MAX_LANES = 160, 300, 6
 _COLOURS = 8  # k0 to k7 in the style sheet
 _LONG_CELL = 24  # characters
+_JOINT = re.compile(r"(?<=[^\W_][_/])(?=[^\W_])|(?<=::)")
 
 
 def render_blocks(blocks: Iterable[Block], positions: Mapping[int, int] = {}, *, unfold: bool = False) -> Html:
@@ -49,7 +52,13 @@ def render_blocks(blocks: Iterable[Block], positions: Mapping[int, int] = {}, *,
 
 
 def _named(text: str, names: Names) -> Html:
-    return join(kernel(piece, whole) if whole else typeset(piece) for piece, whole in pieces(text, names))
+    return join(kernel(piece, whole) if whole else _breakable(typeset(piece)) for piece, whole in pieces(text, names))
+
+
+def _breakable(text: str) -> Child:
+    """A long path or name wraps between its parts."""
+    first, *rest = _JOINT.split(clip(text, LONGEST_TEXT))
+    return first, [(tag("wbr"), part) for part in rest]
 
 
 def render_table(table: Table, *, is_open: bool = False, layer_ids: Sequence[int] = ()) -> Html:

@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 from layertrack.report.words import lasting, typeset
 
-_VOID = frozenset({"input", "link", "meta"})
+_VOID = frozenset({"input", "link", "meta", "wbr"})
 # Direction overrides reorder the text around a name, and a lone surrogate cannot be written as UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_LONGEST_TEXT = 900
+LONGEST_TEXT = 900
 _LONGEST_NAME = 200
 ROLES = ("gemm", "attention", "experts", "norm", "communication", "other", "idle")  # the style sheet colours these
 
@@ -40,7 +40,7 @@ def join(child: Child) -> Html:
     if isinstance(child, Html):
         return child
     if isinstance(child, str | int):
-        return Html(_escape(clip(str(child), _LONGEST_TEXT)))
+        return Html(_escape(clip(str(child), LONGEST_TEXT)))
     return Html("".join(map(join, child)))
 
 
