@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import html
 import json
 import re
 from pathlib import Path
@@ -31,7 +30,7 @@ REPLAYS = Capture(passes=("graph",) * 3, module_scopes=False)
 
 
 def plain(text):
-    text = html.unescape(re.sub(r"<[^<>]+>|[`*]", "", text)).replace("\N{WORD JOINER}", "")
+    text = re.sub(r"[`*\N{WORD JOINER}]", "", text)
     return " ".join(text.replace("µs", "us").replace("→", "->").split())
 
 
@@ -42,18 +41,18 @@ def every_format(folder, source, *flags):
     report, read = report_of(folder / "view.json"), lambda flag: (folder / flag).read_text(encoding="utf-8")
     texts = {
         "summary": " ".join(done.stdout.split()),
-        "markdown": plain(read("markdown")),
-        "svg": plain(read("svg")),
-        "page": plain(read("html")),
-        "viewer": plain(render_summary(opened(report), in_viewer=True)),
+        "markdown": plain(Parsed(read("markdown")).text),
+        "svg": plain(Parsed(read("svg")).text),
+        "page": plain(Parsed(read("html")).said),
+        "viewer": plain(Parsed(render_summary(opened(report), in_viewer=True)).said),
     }
     return report, list(csv.DictReader(read("csv").splitlines())), texts
 
 
 def cut_short(folder):
-    source = saved(folder, run_of(passes=5))
+    source = saved(folder, generate(Model(depth=8), Capture(passes=("graph",) * 6, module_scopes=False)))
     source.write_bytes(source.read_bytes()[: source.stat().st_size * 9 // 10])
-    return source, "--salvage"
+    return source, "--salvage", "--num-layers", 8
 
 
 def anchored(folder, trace, offset, *flags):
@@ -200,7 +199,7 @@ def test_a_stored_report_of_an_earlier_release_opens_whole(name):
         wanted += [breakdown["budget"][1:], group["verdict"], *(one["sentence"] for one in group["outliers"])]
         wanted += [text for kind in breakdown["kinds"] for text in (kind["sentence"], kind["kernels"][-1]["name"])]
         wanted += [stored["compared"]["headline"], *(entry["sentence"] for entry in stored["comparison"])]
-    assert [text for text in wanted if text not in plain(drawn)] == []
+    assert [text for text in wanted if text not in plain(Parsed(drawn).text)] == []
     assert len(Parsed(drawn).heat_cells()) == len(stored["layers"]) > 0
 
 

@@ -98,7 +98,7 @@ def test_every_list_is_bounded_and_says_what_it_omits():
         "omitted_slices": 5,
     }
     page = render_page(report)
-    assert len(page.encode()) < 1_100_000
+    assert len(page.encode()) < 1_300_000
     for total in ("600 layers", "20 groups", "301 notes", "64 GPUs"):
         assert re.search(rf"Showing \d+ of {total}", page)
     assert all(

@@ -38,7 +38,7 @@ def test_it_answers_before_it_explains_and_in_the_terminals_words(tmp_path):
     group, kind = run.report["layer_groups"][0], run.report["breakdown"][0]["kinds"][0]
     (outlier,) = group["outliers"]
     said = [run.report["answer"][0], outlier["sentence"], kind["sentence"], run.report["stacks"][0]["sentence"]]
-    places = [run.text.index(text) for text in said]
+    places = [run.page.said.replace("µs", "us").index(text) for text in said]
     assert places == sorted(places)
     assert all(text in run.terminal for text in said)
     assert outlier["sentence"].startswith("L5 takes")
@@ -100,7 +100,8 @@ def test_a_doubt_is_counted_explained_and_hatched(tmp_path):
 def test_a_merged_file_names_its_late_rank(tmp_path):
     ranks = generate_ranks(Model(depth=6, communication=True, slow_layer=3), Capture(), ranks=2, slow_rank=1)
     run = Run(tmp_path, merge(ranks))
-    assert re.search(r"Straggler: .*", run.terminal)[0] in run.text
+    assert run.report["stragglers"][0]["rank"].startswith("GPU [TP01]")
+    assert " ".join(" ".join(run.report["sentences"]["ranks"][:1]).split()) in " ".join(run.text.split())
 
 
 def test_it_is_written_without_a_trace(tmp_path):

@@ -60,6 +60,8 @@ def summary_json(report: Report, *, breakdown: bool = False) -> Report:
         for group in report["layer_groups"][:_MOST_GROUPS]
     ]
     summary["groups"] = len(report["layer_groups"])
+    if "steps" in report and not breakdown:
+        summary["steps"] = report["steps"][:_MOST_GROUPS]
     if breakdown:
         summary["breakdown"] = [{**one, "kinds": one["kinds"][: 2 * _MOST]} for one in report["breakdown"][: 2 * _MOST]]
     return summary
