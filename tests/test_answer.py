@@ -71,9 +71,7 @@ def with_a_lost_kernel(folder):
 CAVEATS = {
     "partial result": cut_short,
     "unverified": lambda folder: anchored(folder, run_of(), 3, "--trust-anchor"),
-    "asserted": lambda folder: anchored(
-        folder, record(*(one for _ in range(24) for one in kernels()), scopes=False), 3
-    ),
+    "asserted": lambda folder: anchored(folder, record(*["flash_fwd"] * 8), 0),
     "anchor to anchor": lambda folder: anchored(folder, run_of(), 0),
     "in doubt": with_a_lost_kernel,
     "left out": lambda folder: (

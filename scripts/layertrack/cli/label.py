@@ -14,7 +14,7 @@ from layertrack.cli.request import depths_of, request_for
 from layertrack.errors import NotAWorkerTrace, Refusal
 from layertrack.evidence.request import Decision, Request
 from layertrack.evidence.select import decide
-from layertrack.report.answer import answer_for
+from layertrack.report.answer import answer_for, draft_topic
 from layertrack.report.blocks import Answer, Report, Sentence, Topic
 from layertrack.report.document import build_report, summary_json
 from layertrack.report.result import Result, result_of
@@ -95,7 +95,7 @@ def _examine(index: TraceIndex, request: Request, options: argparse.Namespace) -
     result, exit_code = _result(index, request, decision, options), 0
     times = options.breakdown or not options.compare
     between_ranks, ranks = rank_topic(result, decision, options, in_folder=request.in_folder)
-    topics = [*(topic._replace(is_minor=not times) for topic in step_topics(result, options)), between_ranks]
+    topics = [*(topic._replace(is_minor=not times) for topic in _step_topics(result, options)), between_ranks]
     if options.compare:
         comparison, exit_code = comparison_topic(result, request, options)
         topics.insert(0, comparison)
@@ -111,7 +111,7 @@ def _refusal(index: TraceIndex, request: Request, decision: Decision, options: a
     """Steps need no layers, so they are told all the same."""
     figures = measure(index, request, decision, options)
     result = result_of("refused", index, request.gpus, {}, figures, decision.left_out, decision.notes)
-    topics = [_decision_topic(decision), *step_topics(result, options), _contents_topic(index, request, decision)]
+    topics = [_decision_topic(decision), *_step_topics(result, options), _contents_topic(index, request, decision)]
     answer = answer_for(result, topics)
     said = answer if options.check else answer._replace(notes=())
     lines = summary_lines(said, breakdown=options.breakdown, method=options.check)
@@ -129,6 +129,12 @@ def _result(index: TraceIndex, request: Request, decision: Decision, options: ar
         notes.append("--parts splits no layer: nothing shows where attention ends and the MLP begins.")
     status = "checked" if options.check else "measured" if options.tables_only else "labelled"
     return result_of(status, index, request.gpus, lanes, figures, decision.left_out, notes)
+
+
+def _step_topics(result: Result, options: argparse.Namespace) -> list[Topic]:
+    return step_topics(result, options) + (
+        [] if options.draft_config or options.draft_layers else [draft_topic(result)]
+    )
 
 
 def _decision_topic(decision: Decision) -> Topic:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 from layertrack.analysis.figures import Figures, Group, Kind
 from layertrack.analysis.parts import INFERRED
+from layertrack.evidence.steps.timeline import DRAFT, STAGES
 from layertrack.kernel_names import short_names
 from layertrack.report import sentences
 from layertrack.report.blocks import Answer, Block, Caveat, Heading, Look, Sentence, Topic
@@ -68,18 +70,33 @@ def _untold_topic(figures: Figures, told: list[int]) -> Topic:
 
 
 def _coverage_topic(figures: Figures) -> Topic:
-    brief: list[Block] = []
-    full: list[Block] = []
-    caveats: list[Caveat] = []
-    for coverage in sorted(figures.coverage, key=lambda one: one.share)[:2]:
-        said = Sentence(sentences.coverage_sentence(coverage, figures))
-        full += [said, *sentences.largest_work("Largest outside the guides", coverage.outside, 8)]
-        has_step = any(group.step for group in figures.groups if group.first.pid == coverage.pid)
-        if not brief and (coverage.share < _LOW_COVERAGE or not has_step):
-            brief = [said, *sentences.largest_work("Largest outside the guides", coverage.outside, 3)]
-        if not caveats and coverage.share < _LOW_COVERAGE:
-            caveats.append(Caveat("low coverage", f"the guides cover only {percent(coverage.share)} of GPU time."))
-    return Topic("The whole capture", brief=brief, full=full, caveats=caveats)
+    least = sorted(figures.coverage, key=lambda one: one.share)[:2]
+    if not least:
+        return Topic("")
+    said = [Sentence(sentences.coverage_sentence(coverage, figures)) for coverage in least]
+    largest = partial(sentences.largest_work, "Largest outside the guides")
+    full = [block for one, own in zip(said, least, strict=True) for block in (one, *largest(own.outside, 8))]
+    topic, outside = Topic("The whole capture", full=full), largest(least[0].outside, 3)
+    if least[0].share < _LOW_COVERAGE:
+        caveat = Caveat("low coverage", f"the guides cover only {sentences.covered(least[0], figures)}.")
+        return topic._replace(brief=[one._replace(style="plain") for one in outside], caveats=[caveat])
+    has_step = any(group.step for group in figures.groups if group.first.pid == least[0].pid)
+    return topic if has_step else topic._replace(brief=[said[0], *outside])
+
+
+def draft_topic(result: Result) -> Topic:
+    """For a run that was not given the draft model's depth."""
+    stacks = {*(row.passes[0].stack for row in result.figures.rows), *(entry.stack for entry in result.left_out)}
+    shares = [
+        stage.own_ns / (like.total_ns or 1)
+        for like in result.figures.steps
+        for stage in like.stages
+        if stage.name == STAGES[DRAFT] and stage.own_ns
+    ]
+    if not shares or any(STAGES[DRAFT] in stack for stack in stacks):
+        return Topic("")
+    advice = "Pass --draft-config or --draft-layers to label the draft model's layers."
+    return Topic("", [Sentence(f"Drafting takes {percent(shares[0])} of a step. {advice}")])
 
 
 def _group_topic(group: Group, title: str, added: list[Topic]) -> Topic:
@@ -93,11 +110,12 @@ def _group_topic(group: Group, title: str, added: list[Topic]) -> Topic:
     drawn = next((kind for kind in kinds if kind.typical.positions), None)
     brief = [
         Sentence(sentences.layers_sentence(group)),
+        *outliers[:1],
+        *stalls[:1],
         *(_kind_line(kind) for kind in kinds[:_KINDS_IN_BRIEF]),
         *(Sentence(text, style="item") for text in more(len(kinds) - _KINDS_IN_BRIEF, "kinds")),
-        *(outliers[:1] or [verdict]),
-        *stalls[:1],
         *(block for topic in whole for block in topic.brief),
+        *[verdict] * (not outliers),
         *sentences.largest_work("Largest outside the layers", outside, 3),
         *outliers[1:],
     ]

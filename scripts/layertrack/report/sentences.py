@@ -133,8 +133,12 @@ def _is_kernel(work: Work) -> bool:
 
 
 def coverage_sentence(coverage: Coverage, figures: Figures) -> str:
+    return f"The guides cover {covered(coverage, figures)}."
+
+
+def covered(coverage: Coverage, figures: Figures) -> str:
     gpu = f"GPU {coverage.pid}" if len(figures.coverage) > 1 else "the GPU"
-    return f"The guides cover {percent(coverage.share)} of the {lasting(coverage.busy_ns)} in which {gpu} works."
+    return f"{percent(coverage.share)} of the {lasting(coverage.busy_ns)} in which {gpu} works"
 
 
 def kind_title(kind: Kind) -> str:
@@ -148,7 +152,8 @@ def layer_sentence(typical: Typical) -> str:
     parts_ns = typical.parts_ns()
     names = {UNKNOWN: "kernels"} if set(parts_ns) == {UNKNOWN} else PART_NAMES
     terms = [f"{name} {lasting(parts_ns[part])}" for part, name in names.items() if part in parts_ns]
-    text = f"{lasting(typical.wall_ns)} = {' + '.join(terms)} + idle {lasting(typical.idle_ns)}"
+    terms += [f"idle {lasting(typical.idle_ns)}"] * (lasting(typical.idle_ns) != lasting(0))
+    text = lasting(typical.wall_ns) + f" = {' + '.join(terms)}" * (len(terms) > 1 or UNKNOWN not in parts_ns)
     if typical.exposed_communication_ns:
         text += f"; exposed communication {lasting(typical.exposed_communication_ns)}"
     if typical.other_work_ns >= _WORTH_SAYING * typical.wall_ns > 0:
@@ -182,7 +187,7 @@ def _standing(group: Group) -> str:
 def _slowest(group: Group) -> Sentence:
     slowest = max(group.kind_of, key=lambda layer_id: group.medians[layer_id].time_ns)
     text, names = f"The slowest is L{slowest}, at {lasting(group.medians[slowest].time_ns)}", {}
-    if (difference := group.difference(slowest)) and difference.nature:
+    if (difference := group.difference(slowest)) and difference.added_ns >= _WORTH_SAYING * difference.time_ns > 0:
         names = _name_in(group.kind_of[slowest], difference.kernel)
         cause = "idle time" if difference.nature == IDLE else "".join(names.values())
         text += f"; {cause} adds {lasting(difference.added_ns)}"

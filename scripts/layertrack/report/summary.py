@@ -22,7 +22,8 @@ def summary_lines(answer: Answer, *, breakdown: bool = False, method: bool = Fal
     listed = [f"Note: {note}" for note in answer.notes[:_MOST_NOTES]] + more(len(answer.notes) - _MOST_NOTES, "notes")
     notes, how = [text_lines([Sentence(note)]) for note in listed], []
     if breakdown or method:
-        how = text_lines(answer.method(of_groups=breakdown, of_others=method))
+        blocks = answer.method(of_groups=breakdown, of_others=method)
+        how = text_lines(one._replace(style="plain") if isinstance(one, Sentence) else one for one in blocks)
     elif _length(*topics, notes) > (room := room - len(lead) - len(caveats)):
         _cut(topics, notes, room - 1)
         how = [_CUT]
