@@ -1,4 +1,4 @@
-"""Align two typical layers in order: by name, and where names differ by part and by what the kernel does.
+"""Align two typical layers in order: by name and grid, and where names differ by part and by what the kernel does.
 
 before   norm   GEMM_64x32   rope   store_kv   attention
 after    norm   GEMM_128x8   rope_and_store    attention   quantize
@@ -15,10 +15,10 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from layertrack.analysis.names import parse, words
 from layertrack.analysis.parts import UNKNOWN
-from layertrack.analysis.signs import Sign, signs_of
-from layertrack.analysis.typical import Position
+from layertrack.analysis.typical import Typical
+from layertrack.evidence.names import HEAVY, MIXING, Sign, role_of, signs_of
+from layertrack.kernel_names import parse, words
 
 Pair = tuple[int, int]
 _MOST_CELLS = 60_000  # of the table that finds the best alignment; longer layers are first cut at equal runs
@@ -40,8 +40,26 @@ class Match(NamedTuple):
     new: tuple[int, ...]
 
 
-def align(base: list[Position], new: list[Position]) -> list[Match]:
+class _Kernel(NamedTuple):
+    name: str
+    grid: str  # only where both layers launch this name with it: then it tells namesakes apart
+    part: str
+    sign: Sign
+    operator: str
+    own_ns: int
+
+
+def align(before: Typical, after: Typical) -> list[Match]:
     """Every position is in exactly one match."""
+    launched = [[(event.name, event.grid) for event in layer.model.events()] for layer in (before, after)]
+    common = set(launched[0]) & set(launched[1])
+    base, new = (
+        [
+            _Kernel(one.name, key[1] if key in common else "", one.part, one.sign, one.operator, one.own_ns)
+            for one, key in zip(layer.positions, keys, strict=True)
+        ]
+        for layer, keys in zip((before, after), launched, strict=True)
+    )
     pairs = list(_pairs(base, new))
     lone_base = set(range(len(base))) - {left for left, _ in pairs}
     lone_new = set(range(len(new))) - {right for _, right in pairs}
@@ -63,8 +81,8 @@ def align(base: list[Position], new: list[Position]) -> list[Match]:
     return sorted(matches, key=place)
 
 
-def _pairs(base: list[Position], new: list[Position]) -> Iterator[Pair]:
-    names = [position.name for position in base], [position.name for position in new]
+def _pairs(base: list[_Kernel], new: list[_Kernel]) -> Iterator[Pair]:
+    names = [kernel[:2] for kernel in base], [kernel[:2] for kernel in new]
     if names[0] != names[1] and len(base) * len(new) <= _MOST_CELLS:
         yield from _best_pairs(base, new)
         return
@@ -75,7 +93,7 @@ def _pairs(base: list[Position], new: list[Position]) -> Iterator[Pair]:
             yield from ((left + a, right + b) for a, b in _best_pairs(base[left:left_end], new[right:right_end]))
 
 
-def _best_pairs(base: list[Position], new: list[Position]) -> list[Pair]:
+def _best_pairs(base: list[_Kernel], new: list[_Kernel]) -> list[Pair]:
     """The pairs in order with the highest sum of likeness (Needleman-Wunsch, with gaps free)."""
     best = [[0.0] * (len(new) + 1)]
     for left in base:
@@ -95,16 +113,22 @@ def _best_pairs(base: list[Position], new: list[Position]) -> list[Pair]:
     return pairs[::-1]
 
 
-def _likeness(first: Position, second: Position) -> float:
+def _likeness(first: _Kernel, second: _Kernel) -> float:
     """Zero for kernels that have nothing in common. Times only choose among otherwise equal candidates."""
     if first.name == second.name:
-        score = _SAME_NAME + _same_part(first, second)
-    elif not (score := _kinship(first, second)):
+        score = (_SAME_NAME + _same_part(first, second)) * (first.grid == second.grid)
+    else:
+        score = _kinship(first, second)
+    if not score:
         return 0
-    return score + (min(first.own_ns, second.own_ns) + 1) / (max(first.own_ns, second.own_ns) + 1)
+    return (
+        score
+        + _SHARED * (first.operator == second.operator)
+        + (min(first.own_ns, second.own_ns) + 1) / (max(first.own_ns, second.own_ns) + 1)
+    )
 
 
-def _kinship(first: Position, second: Position) -> float:
+def _kinship(first: _Kernel, second: _Kernel) -> float:
     if not _same_part(first, second):
         return 0
     sign, other = _FAMILIES.get(first.sign, first.sign), _FAMILIES.get(second.sign, second.sign)
@@ -112,14 +136,16 @@ def _kinship(first: Position, second: Position) -> float:
     if sign is other and sign is not Sign.NONE:
         return _SAME_SIGN + shared
     # A shared word does not make a GEMM of a small kernel: moe_gemm and moe_sort.
-    return shared if "other" in (first.role, second.role) and not _is_heavy(first) ^ _is_heavy(second) else 0
+    return (
+        shared if "other" in map(role_of, (first.sign, second.sign)) and not _is_heavy(first) ^ _is_heavy(second) else 0
+    )
 
 
-def _is_heavy(position: Position) -> bool:
-    return position.sign in (Sign.GEMM, Sign.EXPERT_GEMM, Sign.ATTENTION)
+def _is_heavy(position: _Kernel) -> bool:
+    return position.sign in (*HEAVY, *MIXING)
 
 
-def _same_part(first: Position, second: Position) -> bool:
+def _same_part(first: _Kernel, second: _Kernel) -> bool:
     return first.part == second.part or UNKNOWN in (first.part, second.part)
 
 
@@ -132,19 +158,20 @@ def _marks(name: str) -> frozenset[object]:
     return frozenset({*signs, *telling, re.sub(r"\d+", "", subject)})
 
 
-def _moved(base: list[Position], new: list[Position], lone_base: set[int], lone_new: set[int]) -> Iterator[Match]:
+def _moved(base: list[_Kernel], new: list[_Kernel], lone_base: set[int], lone_new: set[int]) -> Iterator[Match]:
     """Kernels on a side stream, or at a layer's edge, may come in another order."""
-    free: dict[str, list[int]] = {}
-    for left in sorted(lone_base, reverse=True):
-        free.setdefault(base[left].name, []).append(left)
-    for right in sorted(lone_new):
-        if namesakes := free.get(new[right].name):
-            lone_base.remove(left := namesakes.pop())
-            lone_new.remove(right)
-            yield Match((left,), (right,))
+    for width in (2, 1):  # by name and grid, and then by name
+        free: dict[object, list[int]] = {}
+        for left in sorted(lone_base, reverse=True):
+            free.setdefault(base[left][:width], []).append(left)
+        for right in sorted(lone_new):
+            if namesakes := free.get(new[right][:width]):
+                lone_base.remove(left := namesakes.pop())
+                lone_new.remove(right)
+                yield Match((left,), (right,))
 
 
-def _absorbed(side: list[Position], paired: int, lone: set[int], whole: Position) -> tuple[int, ...]:
+def _absorbed(side: list[_Kernel], paired: int, lone: set[int], whole: _Kernel) -> tuple[int, ...]:
     """The unpaired neighbours whose work the one kernel on the other side has taken on."""
     taken = []
     for step in (-1, 1):

@@ -1,138 +1,134 @@
-"""What differs between two runs, with all of the difference accounted for."""
+"""Whether like work got slower, by the totals of its steps.
+
+workload.py sorts each run's steps by the work that they did, partners.py pairs them, causes.py says where the
+difference lies, and layer_changes.py draws it in a typical layer.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import product
+from collections import Counter
+from functools import cached_property
 from statistics import median
 from typing import NamedTuple
 
 from layertrack.analysis import noise
-from layertrack.analysis.alignment import Match, align
-from layertrack.analysis.budget import Step, Work
-from layertrack.analysis.figures import Figures, Group, Kind, all_guides
+from layertrack.analysis.causes import IDLE, Account, Times, account, tally
+from layertrack.analysis.layer_changes import StackChange, stack_changes
+from layertrack.analysis.ledger import Span
 from layertrack.analysis.partners import Partners, partners
-from layertrack.analysis.parts import UNKNOWN
-from layertrack.analysis.typical import Position, Typical, typical_layer
+from layertrack.analysis.workload import Cohort, Run, Sample, cohorts_of
 from layertrack.errors import Refusal
-from layertrack.trace.index import TraceIndex
+
+UNLIKE, SLOWER, FASTER, SAME = "unlike", "slower", "faster", "same"
+_NO_STAGE = "other"
+_CLOSING_STAGES = ("sampling", "optimizer")
 
 
-class Run(NamedTuple):
-    name: str
-    trace: TraceIndex
-    figures: Figures
+class Extent(NamedTuple):
+    """What was measured of each step."""
+
+    spans: list[list[Span]]  # of the base and of the new run
+    stages: list[str] | None = None  # where a run has no step of known length: the work of these stages
+    ends_with_layers: bool = False  # the last of these may be cut short, so it counts as far as the last layer
 
 
-class Times(NamedTuple):
-    base_ns: int
-    new_ns: int
+class Pair:
+    """Two cohorts, and how their steps differ."""
 
-    @property
-    def gain_ns(self) -> int:
-        return self.new_ns - self.base_ns
-
-
-class Change(NamedTuple):
-    match: Match
-    status: str  # same, changed, replaced, added or removed
-    part: str
-    times: Times
-
-
-class KindChange(NamedTuple):
-    """The layers that a kind of one run and a kind of the other have in common."""
-
-    base: Kind
-    new: Kind
-    changes: list[Change]
-    noise_ns: float
-    is_apart: bool  # these few layers changed otherwise than the rest of their kind
+    def __init__(self, found: Partners, pairs: int) -> None:
+        self.base, self.new, self.differences = found
+        self.is_sized, self._pairs = found.is_sized, pairs
+        self.extent = _extent(self.base, self.new)
+        self.lengths_ns = [sorted(span.length_ns for span in spans) for spans in self.extent.spans]
+        self.total = Times(*(round(median(lengths_ns)) for lengths_ns in self.lengths_ns))
 
     @property
-    def wall(self) -> Times:
-        return Times(self.base.typical.wall_ns, self.new.typical.wall_ns)
+    def share(self) -> float:
+        return self.total.gain_ns / (self.total.base_ns or 1)
 
     @property
-    def idle(self) -> Times:
-        return Times(self.base.typical.idle_ns, self.new.typical.idle_ns)
+    def time_ns(self) -> int:
+        return sum(map(sum, self.lengths_ns))
+
+    @property
+    def verdict(self) -> str:
+        if self.differences:
+            return UNLIKE
+        return SAME if not self.is_significant else SLOWER if self.total.gain_ns > 0 else FASTER
 
     @property
     def is_significant(self) -> bool:
-        return abs(self.wall.gain_ns) > self.noise_ns
+        return abs(self.total.gain_ns) > self.noise_ns
 
-    def in_a_step(self, times: Times) -> Times:
-        return Times(*(time_ns * len(self.new.layers) for time_ns in times))
+    @cached_property
+    def noise_ns(self) -> float:
+        """Waiting makes a step noisy. So where its kernels surely changed, a like change in the step is sure too."""
+        sides = zip((self.base, self.new), self.extent.spans, strict=True)
+        computes_ns = [list(map(cohort.ledger.compute_ns, spans)) for cohort, spans in sides]
+        before_ns, after_ns = (round(median(times_ns)) for times_ns in computes_ns)
+        compute_ns = min(before_ns, after_ns)
+        waiting_ns = min(self.total.without([Times(before_ns, after_ns)]))
+        gains_ns = _layer_gains_ns(self.base, self.new)
+        of_step_ns, of_kernels_ns = (
+            noise.step_noise_ns(times_ns, noise.expected_spread_ns(compute_ns, own_waiting_ns, gains_ns), self._pairs)
+            for times_ns, own_waiting_ns in ((self.lengths_ns, waiting_ns), (computes_ns, 0))
+        )
+        gain_ns = after_ns - before_ns
+        if abs(gain_ns) > of_kernels_ns and gain_ns * self.total.gain_ns > 0:
+            return min(of_step_ns, max(of_kernels_ns, noise.LEAST_SHARE * min(self.total)))
+        return of_step_ns
 
-    def position_of(self, change: Change) -> Position:
-        """The change's main kernel: as it is now, or as it was if it is gone."""
-        base, new = change.match
-        return self.new.typical.positions[new[0]] if new else self.base.typical.positions[base[0]]
+    @cached_property
+    def stages(self) -> dict[str, Times]:
+        """Of the median step, with idle time last."""
+        sides = []
+        for cohort, spans in zip((self.base, self.new), self.extent.spans, strict=True):
+            middle = sorted(spans, key=lambda span: span.length_ns)[(len(spans) - 1) // 2 : len(spans) // 2 + 1]
+            times_ns = Counter[str]()
+            for stage in (stage for span in middle for stage in cohort.ledger.stages(span)):
+                times_ns[stage.name] += stage.own_ns // len(middle)
+            sides.append(+times_ns)
+        busy = {name: Times(sides[0][name], sides[1][name]) for name in (*sides[1], *sides[0])}
+        return busy | {IDLE: self.total.without(busy.values())}
 
-    def parts(self) -> dict[str, Times]:
-        parts = dict.fromkeys(change.part for change in self.changes)
-        return {part: summed([change.times for change in self.changes if change.part == part]) for part in parts}
+    @cached_property
+    def account(self) -> Account:
+        return account(*map(tally, (self.base, self.new), self.extent.spans))
 
-
-class GroupChange(NamedTuple):
-    pair: Partners
-    kinds: list[KindChange]  # the largest difference first
-    layers: Times  # of one pass
-    steps: tuple[Step, Step] | None
-
-    @property
-    def total(self) -> Times:
-        return Times(*(step.total_ns for step in self.steps)) if self.steps else self.layers
-
-    @property
-    def outside_busy(self) -> Times:
-        return Times(*(step.outside_busy_ns for step in self.steps)) if self.steps else Times(0, 0)
-
-    @property
-    def outside_idle(self) -> Times:
-        return Times(*(step.outside_idle_ns for step in self.steps)) if self.steps else Times(0, 0)
-
-    @property
-    def untypical(self) -> Times:
-        """What the layers take beyond so many typical ones."""
-        typical = summed([kind.in_a_step(kind.wall) for kind in self.kinds])
-        return Times(self.layers.base_ns - typical.base_ns, self.layers.new_ns - typical.new_ns)
-
-    @property
-    def is_significant(self) -> bool:
-        """A step is noisier than its layers, so a sure change in them that explains it counts too."""
-        gain_ns = self.total.gain_ns
-        if self.steps and abs(gain_ns) > noise.step_noise_ns(*(step.totals_ns for step in self.steps)):
-            return True
-        sure_ns = sum(kind.in_a_step(kind.wall).gain_ns for kind in self.kinds if kind.is_significant)
-        return 2 * abs(gain_ns - sure_ns) < abs(sure_ns)
-
-    def outside(self) -> list[tuple[Work, Times]]:
-        """The work outside the layers, by name, the largest difference first."""
-        sides = [{work[:2]: work for work in step.outside} for step in self.steps or ()]
-        works = {key: work for side in sides for key, work in side.items()}
-        times = {key: Times(*(side[key].own_ns if key in side else 0 for side in sides)) for key in works}
-        return sorted(((works[key], times[key]) for key in works), key=lambda entry: -abs(entry[1].gain_ns))
+    @cached_property
+    def stacks(self) -> list[StackChange]:
+        return stack_changes(self.base, self.new)
 
 
 class Comparison(NamedTuple):
     base: Run
     new: Run
-    groups: list[GroupChange]
+    pairs: list[Pair]  # like work before unlike, and then the most time first
+    lone: list[Cohort]
 
-    def without_partner(self, run: Run) -> list[Group]:
-        paired = {group.first for change in self.groups for group in change.pair}
-        return [group for group in run.figures.groups if group.first not in paired]
+    @property
+    def verdict(self) -> str:
+        verdicts = {pair.verdict for pair in self.pairs}
+        return next((verdict for verdict in (SLOWER, FASTER, SAME) if verdict in verdicts), UNLIKE)
 
+    @property
+    def deciding(self) -> Pair | None:
+        """The pair with the verdict, and of several slower ones the worst."""
+        own = [pair for pair in self.pairs if pair.verdict == self.verdict]
+        if self.verdict == SLOWER:
+            return max(own, key=lambda pair: pair.share)
+        return next(iter(own), None)
 
-def summed(times: list[Times]) -> Times:
-    return Times(sum(one.base_ns for one in times), sum(one.new_ns for one in times))
+    def fails(self, limit_percent: float) -> bool:
+        is_too_slow = any(pair.verdict == SLOWER and 100 * pair.share > limit_percent for pair in self.pairs)
+        return is_too_slow or self.verdict == UNLIKE
 
 
 def compare(base: Run, new: Run) -> Comparison:
     _require_one_depth(base, new)
-    changes = (_group_change(pair, base, new) for pair in partners(base.figures.groups, new.figures.groups))
-    return Comparison(base, new, [change for change in changes if change.kinds])
+    found, lone = partners(cohorts_of(base), cohorts_of(new))
+    pairs = [Pair(pair, len(found)) for pair in found]
+    return Comparison(base, new, sorted(pairs, key=lambda pair: (bool(pair.differences), -pair.time_ns)), lone)
 
 
 def _require_one_depth(base: Run, new: Run) -> None:
@@ -145,47 +141,60 @@ def _require_one_depth(base: Run, new: Run) -> None:
         )
 
 
-def _group_change(pair: Partners, base: Run, new: Run) -> GroupChange:
-    kinds = [change for both in product(pair.base.kinds, pair.new.kinds) for change in _kind_changes(*both, base, new)]
-    kinds.sort(key=lambda kind: (-abs(kind.in_a_step(kind.wall).gain_ns), -len(kind.new.layers)))
-    before, after = pair.base.step, pair.new.step
-    if before and after and not (before.has_doubts or after.has_doubts):
-        return GroupChange(pair, kinds, Times(before.layers_ns, after.layers_ns), (before, after))
-    layers = Times(_pass_ns([kind.base for kind in kinds]), _pass_ns([kind.new for kind in kinds]))
-    return GroupChange(pair, kinds, layers, None)
+def _layer_gains_ns(base: Cohort, new: Cohort) -> list[float]:
+    """How each layer's kernels differ from one step of the base to one of the new run."""
+    if not (base.main and new.main):
+        return []
+    before, after = base.main.layers, new.main.layers
+    return [after[at][-1].compute_ns() - before[at][-1].compute_ns() for at in after if at in before]
 
 
-def _pass_ns(kinds: list[Kind]) -> int:
-    return round(sum(median(row.time_ns for row in rows) for kind in kinds for rows in kind.layers.values()))
+def _extent(base: Cohort, new: Cohort) -> Extent:
+    sides = base, new
+    known = [[side.ledger.span_of(s.step) for s in side.samples if s.step.end_ns is not None] for side in sides]
+    if all(known):
+        return Extent(known)
+    # The wait for the next step is unknown, and the capture may have cut this one short.
+    staged = [[_staged_places(side, sample) for sample in side.samples] for side in sides]
+    steps = [places for side in staged for places in side]
+    stages = [stage for stage in steps[0] if all(stage in places for places in steps)]
+    if not stages:
+        return Extent([[side.ledger.span_of(sample.step) for sample in side.samples] for side in sides], [])
+    last = max(stages, key=lambda stage: steps[0][stage][-1])
+    is_cut = last not in _CLOSING_STAGES and _may_be_cut(sides, staged, last)
+    if is_cut and len(stages) > 1:
+        stages.remove(last)
+        is_cut = False
+    spans = [
+        [
+            _span(side, sample, [at for stage in stages for at in places[stage]], ends_with_layers=is_cut)
+            for sample, places in zip(side.samples, own, strict=True)
+        ]
+        for side, own in zip(sides, staged, strict=True)
+    ]
+    return Extent(spans, stages, is_cut)
 
 
-def _kind_changes(before: Kind, after: Kind, base: Run, new: Run) -> Iterator[KindChange]:
-    common = [layer_id for layer_id in after.layers if layer_id in before.layers]
-    sides = {i: before.layers[i] for i in common}, {i: after.layers[i] for i in common}
-    apart = noise.layers_apart(*sides)
-    rest = [layer_id for layer_id in common if not any(layer_id in layer_ids for layer_ids in apart)]
-    for layer_ids in filter(None, [rest, *apart]):
-        first, second = _narrowed(before, layer_ids, base), _narrowed(after, layer_ids, new)
-        matches = align(first.typical.positions, second.typical.positions)
-        changes = [_change(match, first.typical, second.typical) for match in matches]
-        yield KindChange(first, second, changes, noise.layer_noise_ns(*sides, layer_ids), layer_ids is not rest)
+def _staged_places(cohort: Cohort, sample: Sample) -> dict[str, list[int]]:
+    places: dict[str, list[int]] = {}
+    for at in sample.step.places:
+        places.setdefault(cohort.ledger.stage_at(at), []).append(at)
+    places.pop(_NO_STAGE, None)
+    return places
 
 
-def _narrowed(kind: Kind, layer_ids: list[int], run: Run) -> Kind:
-    if len(layer_ids) == len(kind.layers):
-        return kind
-    layers = {layer_id: kind.layers[layer_id] for layer_id in layer_ids}
-    return kind._replace(layers=layers, typical=typical_layer(all_guides(layers), run.figures.splitter))
+def _may_be_cut(sides: tuple[Cohort, Cohort], staged: list[list[dict[str, list[int]]]], stage: str) -> bool:
+    """Unless every step goes on after the stage, or runs as many kernels in it as all the others."""
+    are_closed = (
+        sample.step.end_ns is not None or places[stage][-1] < max(own[-1] for own in places.values())
+        for side, steps in zip(sides, staged, strict=True)
+        for sample, places in zip(side.samples, steps, strict=True)
+    )
+    return not all(are_closed) and len({len(places[stage]) for steps in staged for places in steps}) > 1
 
 
-def _change(match: Match, base: Typical, new: Typical) -> Change:
-    before, after = [base.positions[at] for at in match.base], [new.positions[at] for at in match.new]
-    times = Times(sum(position.own_ns for position in before), sum(position.own_ns for position in after))
-    part = next((position.part for position in (*after, *before) if position.part != UNKNOWN), UNKNOWN)
-    if not (before and after):
-        status = "added" if after else "removed"
-    elif before[0].name != after[0].name:
-        status = "replaced"
-    else:
-        status = "changed" if abs(times.gain_ns) > noise.kernel_noise_ns(before[0], base, after[0], new) else "same"
-    return Change(match, status, part, times)
+def _span(cohort: Cohort, sample: Sample, places: list[int], *, ends_with_layers: bool) -> Span:
+    events, whole = cohort.ledger.events_at(places), cohort.ledger.span_of(sample.step)
+    ends_ns = [found.end_ns for found in sample.passes if ends_with_layers and found.direction == "forward"]
+    end_ns = max(ends_ns or [event.end_ns for event in events])
+    return Span(min(event.start_ns for event in events), min(end_ns, whole.end_ns))

@@ -1,95 +1,187 @@
-"""Find each group of passes its partner in the other run."""
+"""Find each cohort of steps its partner in the other run.
+
+Where both runs tell their sizes, equal ones go together. Where they do not, the times of the kernels that both run
+must tell which steps are which. A phase with no like pair keeps its nearest unlike one, so that its figures follow.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import product
+from math import log
+from statistics import fmean
 from typing import NamedTuple
 
-from layertrack.analysis.figures import Group
-from layertrack.evidence.model import UNKNOWN_PHASE
+from layertrack.analysis.workload import LIKE_CONTEXT, Cohort, Load
 from layertrack.trace.index import RowId
 
-_SAME_PHASE = {"extend": "prefill"}  # SGLang's word and vLLM's
-_MOST_TRIED = 24  # groups of a stack, the longest first, that may take a partner of another or no stated size
-_LIKE_KERNELS = 0.5  # of two groups' kernel names
+_MOST_TRIED = 16  # cohorts of a GPU, the longest first, that may take a partner of another or no stated size
+_LIKE_KERNELS = 0.5  # of two cohorts' kernel names
+_SAME_SCALE = log(1.25)  # one change makes long and short steps slower by about the same factor
+_ENOUGH_STEPS = 3
+
+
+class Difference(NamedTuple):
+    what: str  # a field of Load, or context, weights or size; the last says that nothing tells
+    base: object = None
+    new: object = None
 
 
 class Partners(NamedTuple):
-    base: Group
-    new: Group
+    base: Cohort
+    new: Cohort
+    differences: list[Difference]  # none for like work
 
     @property
-    def same_phase(self) -> bool:
-        return _phase(self.base) == _phase(self.new)
-
-    @property
-    def same_size(self) -> bool:
-        """One engine may state the tokens, and another not."""
-        first, second = self.base.size, self.new.size
-        return first.batch == second.batch and (first.tokens == second.tokens or None in (first.tokens, second.tokens))
-
-    @property
-    def shared_kernels(self) -> float:
-        first, second = ({name for kind in group.kinds for name in kind.typical.make_up.names} for group in self)
-        return len(first & second) / len(first | second)
+    def is_sized(self) -> bool:
+        """Both runs tell the size of this work, and in the same terms."""
+        base, new = self.base, self.new
+        is_stated = (
+            base.load.batch and new.load.batch and (base.phase == "decode" or (base.load.tokens and new.load.tokens))
+        )
+        return bool(is_stated or (base.load.rows and new.load.rows))
 
 
-def partners(base: list[Group], new: list[Group]) -> list[Partners]:
-    """In the order of the new run's groups."""
+def partners(base: list[Cohort], new: list[Cohort]) -> tuple[list[Partners], list[Cohort]]:
+    """The pairs, and the cohorts that are in none."""
     pids = _partner_pids(base, new)
-    stacks: defaultdict[object, tuple[list[Group], list[Group]]] = defaultdict(lambda: ([], []))
-    for side, groups in enumerate((base, new)):
-        for group in filter(can_be_compared, groups):
-            first = group.first
-            pid = first.pid if side else pids.get(first.pid)
-            stacks[pid, first.direction, frozenset(layer.layer_id for layer in first.layers)][side].append(group)
-    found = {pair.new.first: pair for sides in stacks.values() for pair in _within_stack(*sides)}
-    return [found[group.first] for group in new if group.first in found]
+    gpus: defaultdict[RowId | None, tuple[list[Cohort], list[Cohort]]] = defaultdict(lambda: ([], []))
+    for side, cohorts in enumerate((base, new)):
+        for cohort in cohorts:
+            gpus[cohort.ledger.pid if side else pids.get(cohort.ledger.pid)][side].append(cohort)
+    pairs = [pair for sides in gpus.values() for pair in _on_one_gpu(*sides)]
+    taken = {id(cohort) for pair in pairs for cohort in pair[:2]}
+    return list(map(_with_like_contexts, pairs)), [cohort for cohort in (*base, *new) if id(cohort) not in taken]
 
 
-def can_be_compared(group: Group) -> bool:
-    return any(kind.typical.positions for kind in group.kinds)
-
-
-def _phase(group: Group) -> str:
-    return _SAME_PHASE.get(group.first.phase, group.first.phase)
-
-
-def _partner_pids(base: list[Group], new: list[Group]) -> dict[RowId, RowId]:
+def _partner_pids(base: list[Cohort], new: list[Cohort]) -> dict[RowId, RowId]:
     """A GPU goes with its namesake, and the rest in order."""
-    own, other = ({group.first.pid for group in groups} for groups in (base, new))
+    own, other = ({cohort.ledger.pid for cohort in cohorts} for cohorts in (base, new))
     rest = zip(sorted(own - other, key=str), sorted(other - own, key=str), strict=False)
     return {pid: pid for pid in own & other} | dict(rest)
 
 
-def _within_stack(base: list[Group], new: list[Group]) -> Iterator[Partners]:
-    """The best pairs first. A doubtful one is taken only where its phase would otherwise go uncompared."""
-    sized = {(_phase(group), group.size): group for group in reversed(base) if group.size.batch}
-    candidates = [Partners(*groups) for groups in product(base[:_MOST_TRIED], new[:_MOST_TRIED])]
-    candidates += [Partners(sized[key], group) for group in new if (key := (_phase(group), group.size)) in sized]
-    possible = (pair for pair in candidates if pair.same_phase or UNKNOWN_PHASE in map(_phase, pair))
-    taken_base, taken_new, compared = set(), set(), set()
-    for pair in sorted(possible, key=_fitness, reverse=True):
-        is_free = pair.base.first not in taken_base and pair.new.first not in taken_new
-        is_sure = pair.same_phase and pair.same_size and (pair.new.size.batch or pair.shared_kernels >= _LIKE_KERNELS)
-        subject = pair.new.first.stack, _phase(pair.new)
-        if is_free and (is_sure or subject not in compared):
-            taken_base.add(pair.base.first)
-            taken_new.add(pair.new.first)
-            compared.add(subject)
+def _on_one_gpu(base: list[Cohort], new: list[Cohort]) -> list[Partners]:
+    by_size = defaultdict(list)
+    for cohort in base:
+        by_size[cohort.load].append(cohort)
+    equal = [_pair(own, cohort) for cohort in new if cohort.is_sized for own in by_size[cohort.load][:_MOST_TRIED]]
+    tried = [_pair(*cohorts) for cohorts in product(base[:_MOST_TRIED], new[:_MOST_TRIED]) if _run_one_stack(*cohorts)]
+    taken: set[int] = set()
+    sized = [pair for pair in (*equal, *tried) if pair.is_sized and not pair.differences and _run_one_stack(*pair[:2])]
+    found = list(_free(sorted(sized, key=_most_steps), taken))
+    unsized = [pair for pair in tried if not (pair.is_sized or pair.differences)]
+    if not found:  # beside work that is known to be alike, a guess must not decide the verdict
+        for phase in dict.fromkeys(pair.new.load.phase for pair in unsized):
+            found += _by_scale([p for p in unsized if p.new.load.phase == phase and _is_free(p, taken)], taken)
+    for pair in sorted(tried, key=lambda pair: (_differs_in(pair, "phase"), len(pair.differences), _most_time(pair))):
+        is_new = not any(one.new.load.phase == pair.new.load.phase for one in found)
+        if not found or (is_new and pair.new.load.phase and pair.base.load.phase == pair.new.load.phase):
+            found += _free([pair._replace(differences=pair.differences or [Difference("size")])], taken)
+    return found
+
+
+def _pair(base: Cohort, new: Cohort) -> Partners:
+    found = [
+        Difference(what, before, after)
+        for what, before, after in zip(Load._fields, base.load, new.load, strict=True)
+        if before != after and None not in (before, after)
+    ]
+    if base.weights and new.weights and base.weights.isdisjoint(new.weights):
+        found.append(Difference("weights", *("{} x {}".format(*max(own.weights)) for own in (base, new))))
+    first, second = base.contexts, new.contexts
+    if first and second and max(first[0], second[0]) > LIKE_CONTEXT * min(first[-1], second[-1]):
+        found.append(Difference("context", base.context, new.context))
+    return Partners(base, new, found)
+
+
+def _run_one_stack(base: Cohort, new: Cohort) -> bool:
+    """A text encoder's steps are no partner for a denoiser's."""
+    first, second = ({found.depth for found in cohort.samples[0].passes} for cohort in (base, new))
+    return not (first and second and first.isdisjoint(second))
+
+
+def _differs_in(pair: Partners, what: str) -> bool:
+    return any(difference.what == what for difference in pair.differences)
+
+
+def _most_time(pair: Partners) -> int:
+    return -min(pair.base.time_ns, pair.new.time_ns)
+
+
+def _most_steps(pair: Partners) -> tuple[int, int]:
+    return -min(len(pair.base.samples), len(pair.new.samples)), _most_time(pair)
+
+
+def _is_free(pair: Partners, taken: set[int]) -> bool:
+    return taken.isdisjoint(map(id, pair[:2]))
+
+
+def _free(pairs: Iterable[Partners], taken: set[int]) -> Iterator[Partners]:
+    for pair in pairs:
+        if _is_free(pair, taken):
+            taken.update(map(id, pair[:2]))
             yield pair
 
 
-def _fitness(pair: Partners) -> tuple[float, ...]:
-    base, new = pair
-    return (
-        pair.same_phase,
-        pair.same_size,
-        base.first.stack == new.first.stack,
-        base.first.method == new.first.method,
-        pair.shared_kernels >= _LIKE_KERNELS,
-        min(len(base.passes), len(new.passes)),
-        min(base.total_ns, new.total_ns),
-    )
+def _by_scale(pairs: list[Partners], taken: set[int]) -> list[Partners]:
+    """Long steps with long and short with short, however many there are of each.
+
+    before  1, 10    after  1.3, 13   both pairs: all took 1.3 times as long
+    before  1, 10    after  10, 40    only 10 with 10
+    """
+    times_ns = {id(cohort): _kernel_times_ns(cohort) for pair in pairs for cohort in pair[:2]}
+    shared = [_shared(times_ns[id(pair.base)], times_ns[id(pair.new)]) for pair in pairs]
+    pairs = [pair for pair, share in zip(pairs, shared, strict=True) if share >= _LIKE_KERNELS] or pairs
+    scales = {(id(base), id(new)): _scale(times_ns[id(base)], times_ns[id(new)]) for base, new, _ in pairs}
+    if not scales:
+        return []
+    base_ids, new_ids = (sorted(set(side), key=lambda at: times_ns[at].total()) for side in zip(*scales, strict=True))
+    in_order = [scales[key] for key in zip(base_ids, new_ids, strict=False) if key in scales]
+    is_one_factor = len(base_ids) == len(new_ids) == len(in_order) and max(in_order) - min(in_order) <= _SAME_SCALE
+    usual = fmean(in_order) if is_one_factor else min(scales.values(), key=abs)
+    if not is_one_factor and abs(usual) > 2 * _SAME_SCALE:
+        return []  # steps of several sizes, and none near another's
+    distances = [(abs(scales[id(pair.base), id(pair.new)] - usual), at) for at, pair in enumerate(pairs)]
+    return list(_free((pairs[at] for distance, at in sorted(distances) if distance <= _SAME_SCALE), taken))
+
+
+def _kernel_times_ns(cohort: Cohort) -> Counter[str]:
+    """In one pass of the main stack, or with no guides in one step."""
+    times_ns = Counter[str]()
+    for kind in cohort.main.kinds if cohort.main else ():
+        for position in kind.typical.positions:
+            times_ns[position.name] += position.own_ns * len(kind.layers)
+    if not times_ns:
+        for entry in cohort.ledger.entries(cohort.ledger.span_of(cohort.samples[0].step)):
+            times_ns[entry.event.name] += entry.own_ns
+    return +times_ns
+
+
+def _shared(first: Counter[str], second: Counter[str]) -> float:
+    return len(first.keys() & second.keys()) / (len(first.keys() | second.keys()) or 1)
+
+
+def _scale(first_ns: Counter[str], second_ns: Counter[str]) -> float:
+    """The logarithm of the factor by which most kernels differ. Another size moves most of them, and a change few."""
+    if _shared(first_ns, second_ns) < _LIKE_KERNELS:
+        return log((second_ns.total() or 1) / (first_ns.total() or 1))
+    ratios = sorted(log(second_ns[name] / first_ns[name]) for name in first_ns.keys() & second_ns.keys())
+    return fmean(ratios[len(ratios) // 4 : len(ratios) - len(ratios) // 4])
+
+
+def _with_like_contexts(pair: Partners) -> Partners:
+    """Only the steps at contexts that the other run has too; if those are too few, also the nearest others."""
+    first, second = pair.base.contexts, pair.new.contexts
+    if pair.differences or not (first and second):
+        return pair
+    low, high = max(first[0], second[0]), min(first[-1], second[-1])
+    for slack in (1, LIKE_CONTEXT):
+        base, new = (
+            cohort._replace(samples=[s for s in cohort.samples if low <= (s.context or 0) * slack <= high * slack**2])
+            for cohort in pair[:2]
+        )
+        if min(len(base.samples), len(new.samples)) >= _ENOUGH_STEPS:
+            break
+    return Partners(base, new, []) if base.samples and new.samples else pair

@@ -5,32 +5,39 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from layertrack.analysis.comparison import Comparison, Run, compare
-from layertrack.analysis.figures import analyse
+from layertrack.analysis.comparison import compare
+from layertrack.analysis.workload import Run
 from layertrack.cli.console import Progress
 from layertrack.cli.earlier_view import request_for_view
 from layertrack.cli.job import about, open_trace, require_worker_trace
+from layertrack.cli.measure import measure, step_topics
 from layertrack.errors import Refusal
+from layertrack.evidence.request import Request
 from layertrack.evidence.select import decide
-from layertrack.report.comparison import comparison_keys, comparison_lines
-from layertrack.report.document import Report
+from layertrack.report.blocks import Caveat, Topic
+from layertrack.report.caveats import caveats_of
+from layertrack.report.comparison import topic_of
 from layertrack.report.result import Result, result_of
-from layertrack.report.summary import summary_lines
 from layertrack.trace.index import TraceIndex
-from layertrack.view.guides import guide_rows
+
+GATE_FAILED = 4
 
 
-def compare_with_base(
-    result: Result, options: argparse.Namespace, reference: TraceIndex | None
-) -> tuple[Comparison, Report, list[str]]:
-    """The comparison, its keys in the report, and its lines in the summary."""
+def comparison_topic(result: Result, request: Request, options: argparse.Namespace) -> tuple[Topic, int]:
+    """With the exit code that --fail-above asks for."""
     with about("--compare", options):
-        base = _labelled(options, reference)
+        base = _labelled(options, request.reference)
     names = _names(options.compare, options.trace)
     comparison = compare(Run(names[0], base.trace, base.figures), Run(names[1], result.trace, result.figures))
-    labels = summary_lines(base._replace(gpus=[]), times=False)
-    lines = [*comparison_lines(comparison), f"== Before: {names[0]}", *labels, f"== After: {names[1]}"]
-    return comparison, comparison_keys(comparison), lines
+    # The trace's own caveats come with its labels. One that holds for both runs is said once.
+    own = _caveats(result, options)
+    of_base = [Caveat(one.label, f"in the base, {one.text}") for one in _caveats(base, options) if one not in own]
+    limit = options.fail_above
+    return topic_of(comparison, of_base, limit), GATE_FAILED if limit is not None and comparison.fails(limit) else 0
+
+
+def _caveats(result: Result, options: argparse.Namespace) -> list[Caveat]:
+    return [*caveats_of(result), *(caveat for topic in step_topics(result, options) for caveat in topic.caveats)]
 
 
 def _labelled(options: argparse.Namespace, reference: TraceIndex | None) -> Result:
@@ -40,7 +47,7 @@ def _labelled(options: argparse.Namespace, reference: TraceIndex | None) -> Resu
     decision = decide(index, request)
     if decision.refusal:
         raise Refusal(decision.refusal.split("\n"))
-    figures = analyse(index, guide_rows(decision.passes), decision.left_out, reference, options.communication_regex)
+    figures = measure(index, request, decision, options, is_base=True)
     return result_of("measured", index, request.gpus, {}, figures, decision.left_out, decision.notes)
 
 

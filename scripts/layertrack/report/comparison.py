@@ -1,164 +1,125 @@
-"""A comparison in the terminal and in JSON."""
+"""A comparison as one topic: the verdict, each phase's figures, the causes, and the typical layers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from layertrack.analysis.comparison import Change, Comparison, GroupChange, KindChange
+from layertrack.analysis.comparison import SAME, Comparison, Pair
+from layertrack.analysis.layer_changes import KindChange, StackChange
 from layertrack.report import comparison_sentences as said
-from layertrack.report.breakdown import METHOD
-from layertrack.report.comparison_tables import layer_cells, layer_rows, short_names, step_cells, step_rows
-from layertrack.report.document import Report
-from layertrack.report.figure_keys import kind_keys
-from layertrack.report.words import aligned, counted, us
+from layertrack.report import comparison_tables as tables
+from layertrack.report.blocks import Block, Caveat, Heading, Sentence, Topic
+from layertrack.report.comparison_keys import comparison_keys
+from layertrack.report.typical import METHOD
+from layertrack.report.words import capitalised, counted
 
-_MOST_GROUPS, _MOST_KINDS = 3, 3
-_MOST_IN_JSON = 16  # groups
-
-
-def method_sentence(comparison: Comparison) -> str:
-    noise = "A difference is noise unless it exceeds three standard errors, by the spread over layers and passes."
-    return " ".join([METHOD, noise, *said.caveats(comparison)])
-
-
-def shown_groups(comparison: Comparison) -> list[GroupChange]:
-    lead = [said.lead_of(comparison)] if comparison.groups else []
-    return [*lead, *(group for group in comparison.groups if group is not lead[0])][:_MOST_GROUPS]
+_PAIRS_KEPT, _PAIRS_LISTED, _PAIRS_TOLD = 16, 8, 3
+_KINDS_TOLD, _CAUSES_IN_BRIEF = 3, 6
+_METHOD = (
+    "The verdict sets the median steps of like work against each other. A difference is noise unless it exceeds "
+    "three standard errors and 1%. Causes are means over the middle half of the steps."
+)
+_CAPTION = "A drawing of the two typical layers on one scale, made from the traces' figures. It is not a screenshot."
 
 
-def shown_kinds(group: GroupChange) -> list[KindChange]:
-    return group.kinds[:_MOST_KINDS]
-
-
-def has_table(kind: KindChange) -> bool:
-    return kind.is_significant or any(change.status != "same" for change in kind.changes)
-
-
-def not_shown(comparison: Comparison) -> list[str]:
-    groups = len(comparison.groups) - _MOST_GROUPS
-    kinds = sum(len(group.kinds) - len(shown_kinds(group)) for group in shown_groups(comparison))
-    counts = [counted(count, noun) for count, noun in ((groups, "more group"), (kinds, "more kind")) if count > 0]
-    return [f"Not shown: {' and '.join(counts)}. --json has them."] if counts else []
-
-
-def comparison_lines(comparison: Comparison) -> Iterator[str]:
-    yield from (f"Warning: {warning}" for warning in said.warnings(comparison))
-    yield said.headline(comparison)
-    for group in shown_groups(comparison):
-        yield f"{said.group_title(group, comparison)}:"
-        rows = [[*step_cells(row), row.text] for row in step_rows(group)]
-        yield from (f"    {line}" for line in aligned([["before ms", "after ms", "change", ""], *rows], ">>><"))
-        for kind in shown_kinds(group):
-            yield f"  {said.kind_title(kind)}: {said.kind_sentence(kind)}"
-            if has_table(kind):
-                rows = [[*layer_cells(row, kind), row.part, row.text] for row in layer_rows(kind)]
-                headings = ["before us", "after us", "change", "ms a step", "part", "kernel"]
-                yield from (f"    {line}" for line in aligned([headings, *rows], ">>>><<"))
-    yield from not_shown(comparison)
-    yield from said.unmatched(comparison)
-    yield from [method_sentence(comparison)] * bool(comparison.groups)
-
-
-def comparison_keys(comparison: Comparison) -> Report:
-    shown = shown_groups(comparison)
-    groups = [*shown, *(group for group in comparison.groups if not any(group is one for one in shown))][:_MOST_IN_JSON]
-    return {
-        "compared": {
-            "base_file": comparison.base.name,
-            "base_sha256": comparison.base.trace.file_sha256,
-            "headline": said.headline(comparison),
-            "warnings": said.warnings(comparison),
-            "unmatched": list(said.unmatched(comparison)),
-            "method": method_sentence(comparison),
-            "groups": len(comparison.groups),
-            "budgets": [_budget(group, comparison) for group in groups],
-        },
-        "comparison": [
-            {"budget": number, **_identity(group), **_kind(kind)}
-            for number, group in enumerate(groups)
-            for kind in group.kinds
-        ],
+def topic_of(comparison: Comparison, base_caveats: list[Caveat], limit_percent: float | None) -> Topic:
+    kept = _in_telling_order(comparison)[:_PAIRS_KEPT]
+    told = [pair for pair in kept if pair.verdict != SAME or pair is kept[0]][:_PAIRS_TOLD]
+    headline, warnings = said.headline(comparison), said.warnings(comparison)
+    caveats = [*warnings, *said.caveats(comparison), *base_caveats]
+    unmatched = list(said.unmatched(comparison, told))
+    listed: list[Block] = [
+        Sentence(f"Before is {comparison.base.name}, and after is {comparison.new.name}."),
+        tables.verdict_table(kept[:_PAIRS_LISTED]),
+        *_not_shown(len(comparison.pairs) - _PAIRS_LISTED, "more size"),
+        *(Sentence(text, style="item") for text in unmatched),
+    ]
+    words = {
+        "headline": " ".join(sentence.text for sentence in headline),
+        "warnings": [capitalised(warning.text) for warning in warnings],
+        "unmatched": unmatched,
+        "method": " ".join([_METHOD, METHOD, *(caveat.sentence for caveat in caveats[len(warnings) :])]),
+        "fail_above": limit_percent,
+        "fails": None if limit_percent is None else comparison.fails(limit_percent),
     }
+    deciding = comparison.deciding
+    return Topic(
+        "What changed",
+        lead=headline if limit_percent is None else [*headline, said.gate_sentence(comparison, limit_percent)],
+        brief=[*listed, *(_in_brief(deciding) if deciding else ())],
+        full=[*listed, *(block for pair in told for block in _in_full(pair)), Sentence(_METHOD, style="aside")],
+        drawn=list(_drawing(deciding)) if deciding else (),
+        rest=[block for pair in told for block in _every_kernel(pair)],
+        caveats=caveats,
+        keys=comparison_keys(comparison, kept, words),
+    )
 
 
-def _identity(group: GroupChange) -> Report:
-    base, new = group.pair
-    return {
-        "pid": new.first.pid,
-        "stack": new.first.stack,
-        "direction": new.first.direction,
-        "phase": new.first.phase,
-        "batch_size": new.size.batch,
-        "base_batch_size": base.size.batch,
-        "passes": [found.index for found in new.passes],
-        "base_passes": [found.index for found in base.passes],
-    }
+def _in_telling_order(comparison: Comparison) -> list[Pair]:
+    """After the lead and the verdict's pair comes each phase's longest, so that many sizes of one crowd none out."""
+    firsts = {pair.new.load.phase: pair for pair in reversed(comparison.pairs)}
+    of_phases = [pair for pair in comparison.pairs if firsts[pair.new.load.phase] is pair]
+    changed = [pair for pair in comparison.pairs if pair.verdict != SAME]
+    pairs = [*comparison.pairs[:1], comparison.deciding, *of_phases, *changed, *comparison.pairs]
+    return list(dict.fromkeys(filter(None, pairs)))
 
 
-def _budget(group: GroupChange, comparison: Comparison) -> Report:
-    return {
-        "title": said.group_title(group, comparison),
-        "is_step": bool(group.steps),
-        "significant": group.is_significant,
-        "rows": [
-            {"what": row.text, "base_us": us(row.times.base_ns), "us": us(row.times.new_ns)} for row in step_rows(group)
-        ],
-    }
+def _not_shown(count: int, noun: str) -> list[Sentence]:
+    return [Sentence(f"Not shown: {counted(count, noun)}.", style="aside")] * (count > 0)
 
 
-def _kind(kind: KindChange) -> Report:
-    briefs = short_names(kind)
-    return {
-        "kind": kind.new.letter,
-        "title": said.kind_title(kind),
-        "sentence": said.kind_sentence(kind),
-        "layer_ids": list(kind.new.layers),
-        "apart": kind.is_apart,
-        "base_wall_us": us(kind.wall.base_ns),
-        "wall_us": us(kind.wall.new_ns),
-        "base_idle_us": us(kind.idle.base_ns),
-        "idle_us": us(kind.idle.new_ns),
-        "step_ms": kind.in_a_step(kind.wall).gain_ns / 1e6,
-        "noise_us": us(kind.noise_ns),
-        "significant": kind.is_significant,
-        "parts": {part: {"base_us": us(times.base_ns), "us": us(times.new_ns)} for part, times in kind.parts().items()},
-        "kernels": [
-            row for number, change in enumerate(kind.changes) for row in _kernels(number, change, kind, briefs)
-        ],
-        "changes": [
-            {
-                "text": row.text,
-                "part": row.part,
-                "base_us": us(row.times.base_ns),
-                "us": us(row.times.new_ns),
-                "step_ms": kind.in_a_step(row.times).gain_ns / 1e6,
-            }
-            for row in layer_rows(kind)
-        ],
-        "base_layer": kind_keys(kind.base),
-        "layer": kind_keys(kind.new),
-    }
+def _kinds(pair: Pair) -> list[tuple[KindChange, StackChange]]:
+    """The largest difference first."""
+    kinds = [(kind, stack) for stack in pair.stacks for kind in stack.kinds]
+    return sorted(kinds, key=lambda entry: (not entry[0].differs, -abs(entry[0].in_all_layers_ns(entry[0].wall))))
 
 
-def _kernels(number: int, change: Change, kind: KindChange, briefs: dict[str, str]) -> Iterator[Report]:
-    """A fusion is its pair, and then each further kernel as removed or added, all with one `fusion` number."""
-    base, new = change.match
-    places: list[tuple[int | None, int | None]] = [(base[0] if base else None, new[0] if new else None)]
-    places += [*((at, None) for at in base[1:]), *((None, at) for at in new[1:])]
-    for left, right in sorted(places, key=lambda pair: pair[len(new) > 1] or 0):
-        before = None if left is None else kind.base.typical.positions[left]
-        after = None if right is None else kind.new.typical.positions[right]
-        yield {
-            "name": after and after.name,
-            "base_name": before and before.name,
-            "short_name": after and briefs[after.name],
-            "base_short_name": before and briefs[before.name],
-            "position": right,
-            "base_position": left,
-            "part": change.part,
-            "role": next(position.role for position in (after, before) if position),
-            "base_us": us(before.own_ns) if before else 0,
-            "us": us(after.own_ns) if after else 0,
-            "status": change.status if before and after else "added" if after else "removed",
-            "fusion": number if len(places) > 1 else None,
-        }
+def _kind_line(kind: KindChange, stack: StackChange, pair: Pair) -> str:
+    return f"{said.kind_title(kind, stack, pair)}: {said.kind_sentence(kind)}"
+
+
+def _has_causes(pair: Pair) -> bool:
+    """Where nothing moved, the causes would be a list of noise."""
+    moved_ns = max(abs(pair.account.causes[0].times.gain_ns), pair.account.added_ns, pair.account.removed_ns)
+    return pair.is_significant or moved_ns > pair.noise_ns
+
+
+def _in_brief(pair: Pair) -> Iterator[Block]:
+    if _has_causes(pair):
+        yield Heading(f"Where the change lies ({said.pair_title(pair)})")
+        yield tables.stage_table(pair)
+        yield tables.cause_table(pair, _CAUSES_IN_BRIEF)
+        yield from said.subtotals(pair)
+    kinds = [] if pair.differences else _kinds(pair)[:_KINDS_TOLD]
+    for number, (kind, stack) in enumerate(entry for entry in kinds if entry[0].differs):
+        yield Sentence(_kind_line(kind, stack, pair), layer_id=next(iter(kind.new.layers)))
+        yield from [tables.layer_table(kind)] * (number == 0)
+
+
+def _in_full(pair: Pair) -> Iterator[Block]:
+    yield Heading(f"{capitalised(said.pair_title(pair))}: {pair.verdict}, {said.from_to(pair.total)}")
+    yield tables.stage_table(pair)
+    if _has_causes(pair):
+        yield tables.operator_table(pair)
+        yield tables.cause_table(pair)
+        yield from said.subtotals(pair)
+    kinds = _kinds(pair)
+    for kind, stack in kinds[:_KINDS_TOLD]:
+        yield Sentence(_kind_line(kind, stack, pair), layer_id=next(iter(kind.new.layers)))
+        if kind.differs:
+            yield tables.picture(kind, pair)
+            yield tables.layer_table(kind)
+    yield from _not_shown(len(kinds) - _KINDS_TOLD, "more kind")
+
+
+def _every_kernel(pair: Pair) -> Iterator[Block]:
+    for kind, stack in _kinds(pair)[:_KINDS_TOLD]:
+        table = tables.aligned_table(kind)
+        yield table._replace(folded=f"{table.folded}: {said.pair_title(pair)}, {said.kind_title(kind, stack, pair)}")
+
+
+def _drawing(pair: Pair) -> Iterator[Block]:
+    for kind, stack in _kinds(pair)[:1]:
+        yield Heading(_kind_line(kind, stack, pair))
+        yield from (tables.picture(kind, pair), tables.layer_table(kind))
+        yield Sentence(f"{_CAPTION} {METHOD}", style="aside")

@@ -1,207 +1,260 @@
-"""What is said about a comparison. The terminal, the Markdown, the drawing and the page all take it from here."""
+"""What is said about a comparison: its verdict, where the change lies, and what else may explain it."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from layertrack.analysis.comparison import Change, Comparison, GroupChange, KindChange, Run, Times
-from layertrack.analysis.figures import Group
-from layertrack.analysis.partners import can_be_compared
-from layertrack.analysis.parts import ATTENTION, INFERRED, MLP, UNKNOWN
-from layertrack.analysis.signs import Sign
-from layertrack.report import sentences
-from layertrack.report.comparison_tables import outside_rows, short_names
+from layertrack.analysis.causes import IDLE, MODEL_STAGES, Cause, Times
+from layertrack.analysis.comparison import SAME, UNLIKE, Comparison, Pair
+from layertrack.analysis.layer_changes import KindChange, StackChange
+from layertrack.analysis.operators import OTHER
+from layertrack.analysis.partners import Difference
+from layertrack.analysis.workload import Cohort
+from layertrack.evidence.model import UNKNOWN_PHASE
+from layertrack.kernel_names import short_names
+from layertrack.report.blocks import Caveat, Names, Sentence
 from layertrack.report.words import capitalised, counted, lasting, percent, ranges
 
-_PLACES = {ATTENTION: "in attention", MLP: "in the MLP", UNKNOWN: "in the layers' kernels"}
-_WORKS = {
-    Sign.GEMM: "GEMMs",
-    Sign.EXPERT_GEMM: "the experts' GEMMs",
-    Sign.ROUTING: "routing",
-    Sign.ATTENTION: "the attention kernel",
-    Sign.NORM: "norms",
-    Sign.NORM_STEP: "norms",
-    Sign.COMMUNICATION: "communication",
+_FACTS = {
+    "phase": "phase",
+    "batch": "batch size",
+    "tokens": "number of tokens",
+    "rows": "number of rows in the GEMMs",
+    "passes": "number of passes in a step",
+    "weights": "shape of the weights",
+    "context": "context length in tokens",
 }
-_STATUS_WORDS = {"changed": "", "replaced": "with the new", "added": "from the added", "removed": "without"}
-_MOST_NAMED, _MOST_LISTED = 3, 6
-_MOST_OF_IT = 0.7  # of the difference: kernels are named until they explain this much
-_WORTH_NAMING = 0.1  # of the difference
+_MOST_NAMED, _MOST_LISTED = 4, 6
+_WORTH_NAMING = 0.1  # of the largest change
+_LARGE_CAUSE = 0.25  # of the change
+_FEW_STEPS = 3
+_SAME_CONTEXT = 0.02
+_MUCH_LEFT_OUT = 0.2  # of a run's time
 
 
 def gained(time_ns: float) -> str:
     return ("+" if time_ns > 0 else "") + lasting(time_ns)
 
 
-def _from_to(times: Times) -> str:
+def from_to(times: Times) -> str:
     share = f", {times.gain_ns / times.base_ns:+.1%}" if times.base_ns and times.gain_ns else ""
     return f"from {lasting(times.base_ns)} to {lasting(times.new_ns)} ({gained(times.gain_ns)}{share})"
 
 
-def lead_of(comparison: Comparison) -> GroupChange:
-    """The longest group that changed, or else the longest."""
-    return max(comparison.groups, key=lambda group: group.is_significant or any(k.is_significant for k in group.kinds))
+def size_words(cohort: Cohort) -> list[str]:
+    batch, tokens, rows = cohort.load.batch, cohort.load.tokens, cohort.load.rows
+    words = {
+        f"GPU {cohort.ledger.pid}": len(cohort.run.figures.ledgers) > 1,
+        f"batch {batch}": batch is not None,
+        counted(tokens or 0, "token"): tokens not in (None, batch),
+        counted(rows or 0, "row"): bool(rows and not batch),
+        f"context {cohort.context or 0:,}": bool(cohort.context),
+    }
+    return [word for word, is_said in words.items() if is_said]
 
 
-def group_title(group: GroupChange, comparison: Comparison) -> str:
-    base, new = group.pair
-    words = sentences.group_words(new, comparison.new.figures)
-    return capitalised(", ".join([*words, f"{counted(len(new.passes), 'pass')} against {len(base.passes)}"]))
+def phase_words(cohort: Cohort) -> list[str]:
+    return [cohort.phase[:40].replace("_", " ")] * (cohort.phase != UNKNOWN_PHASE)
 
 
-def headline(comparison: Comparison) -> str:
-    """How much, in which part, and the few kernels that explain most of it."""
-    if not comparison.groups:
-        return "Nothing was compared: no group of passes has a partner in the other run."
-    group = lead_of(comparison)
-    subject = ", ".join(sentences.group_words(group.pair.new, comparison.new.figures))
-    opening = f"{subject}: " * bool(subject) + ("a step goes" if group.steps else "the layers of a pass go")
-    text = capitalised(f"{opening} {_from_to(group.total)}")
-    sure = [kind for kind in group.kinds if kind.is_significant]
-    if not group.is_significant and not sure:
-        changed = any(change.status != "same" for kind in group.kinds for change in kind.changes)
-        return f"{text}, which is within the noise{', though single kernels differ' * changed}."
-    if group.is_significant:
-        gain_ns, place = group.total.gain_ns, _place(group)
-    else:
-        gain_ns = sure[0].in_a_step(sure[0].wall).gain_ns
-        place = f"which is within the noise, but {ranges(list(sure[0].new.layers))} changed by {gained(gain_ns)}"
-    return f"{text}, {place}{_explaining(group, gain_ns)}."
+def work_title(cohort: Cohort) -> str:
+    """decode, batch 32"""
+    return ", ".join([*phase_words(cohort), *size_words(cohort)]) or "steps"
 
 
-def _place(group: GroupChange) -> str:
-    gains_ns = Counter({"in other GPU work outside the layers": group.outside_busy.gain_ns})
-    gains_ns["in idle time outside the layers"] = group.outside_idle.gain_ns
-    gains_ns["in single layers that are not typical"] = group.untypical.gain_ns
-    for kind in group.kinds:
-        gains_ns["in idle time inside the layers"] += kind.in_a_step(kind.idle).gain_ns
-        gains_ns.update({_PLACES[part]: kind.in_a_step(times).gain_ns for part, times in kind.parts().items()})
-    total_ns = group.total.gain_ns
-    first, second = sorted(gains_ns, key=lambda place: -gains_ns[place] * total_ns)[:2]
-    leading = group.kinds[0]
-    is_confined = leading.is_apart and leading.in_a_step(leading.wall).gain_ns / total_ns >= _MOST_OF_IT
-    where = f", in {ranges(list(leading.new.layers))}" * is_confined
-    if gains_ns[first] / total_ns >= _MOST_OF_IT:
-        return f"mostly {first} ({gained(gains_ns[first])}){where}"
-    return f"{first} ({gained(gains_ns[first])}) and {second} ({gained(gains_ns[second])}){where}"
+def pair_title(pair: Pair) -> str:
+    """Of unlike work, only what both sides share."""
+    before, after = ([*phase_words(cohort), *size_words(cohort)] for cohort in (pair.base, pair.new))
+    return ", ".join(word for word in after if word in before or not pair.differences) or "steps"
 
 
-def _explaining(group: GroupChange, total_ns: int) -> str:
-    """A kernel that runs in several kinds or places is named once, and so are like kernels that were replaced."""
-    causes: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for row in outside_rows(group):
-        causes["", row.text][row.text] += row.times.gain_ns
-    for kind in group.kinds:
-        briefs = short_names(kind)
-        for change in (change for change in kind.changes if change.status != "same"):
-            name = briefs[kind.position_of(change).name]
-            causes[_cause(change, kind, name)][name] += kind.in_a_step(change.times).gain_ns
-    named, explained = [], 0.0
-    for (words, _), gains_ns in sorted(causes.items(), key=lambda cause: -cause[1].total() * total_ns)[:_MOST_NAMED]:
-        if explained < _MOST_OF_IT and gains_ns.total() / total_ns >= _WORTH_NAMING:
-            largest = max(gains_ns, key=lambda name: gains_ns[name] * total_ns)
-            others = f" and {len(gains_ns) - 1} more" * (len(gains_ns) > 1)
-            named.append(f"{gained(gains_ns.total())} {words or 'in'} {largest}{others}")
-            explained += gains_ns.total() / total_ns
-    return f", {'above all' if explained > 0.5 else 'including'} {'; '.join(named)}" if named else ""
+def _subject(pair: Pair) -> str:
+    """a decode step (batch 32)"""
+    phase, size = phase_words(pair.new), size_words(pair.new)
+    if pair.differences:
+        phase, size = phase * (pair.base.load.phase == pair.new.load.phase), []
+    noun = " ".join([*phase, "step"])
+    return f"{'an' if noun[0] in 'aeiou' else 'a'} {noun}" + f" ({', '.join(size)})" * bool(size)
 
 
-def _cause(change: Change, kind: KindChange, name: str) -> tuple[str, str]:
-    """The words before the kernel's name, and what else keeps it apart from other causes."""
-    if change.status == "replaced" and (work := _WORKS.get(kind.position_of(change).sign)):
-        return f"in {work}, now", ""
-    return _STATUS_WORDS[change.status], name
+def _stated(value: object) -> str:
+    return f"{value:,}" if isinstance(value, int) else str(value)[:60]
 
 
-def kind_title(kind: KindChange) -> str:
-    name = kind.new.name or kind.base.name
+def _differs(what: str, before: object, after: object) -> str:
+    return f"the {what} differs: {_stated(before)} before, {_stated(after)} after"
+
+
+def _difference(difference: Difference) -> str:
+    if difference.what not in _FACTS:
+        return "the traces do not tell how many tokens these steps took"
+    return _differs(_FACTS[difference.what], difference.base, difference.new)
+
+
+def unlike_clause(pair: Pair) -> str:
+    return "; ".join(map(_difference, pair.differences))
+
+
+def headline(comparison: Comparison) -> list[Sentence]:
+    """The verdict, the pair that decides it if another leads, and the largest cause."""
+    if not (deciding := comparison.deciding):
+        return [Sentence("Unlike work: nothing was compared, since no whole step on a GPU has a partner.")]
+    lead = comparison.pairs[0]
+    said = [Sentence(verdict_text(deciding) + _where(deciding) + ".")]
+    if deciding is not lead:
+        said.append(Sentence(f"Most of the time is in other steps. {verdict_text(lead)}."))
+    return [*said, *_largest_cause(deciding)]
+
+
+def verdict_text(pair: Pair) -> str:
+    change = f"{_subject(pair)} goes {from_to(pair.total)}"
+    if pair.verdict == UNLIKE:
+        return f"Unlike work: {unlike_clause(pair)}. {capitalised(change)}, but that proves no gain or loss"
+    if pair.verdict == SAME:
+        return f"Same: {change}, within the noise of {lasting(pair.noise_ns)}"
+    return f"{capitalised(pair.verdict)}: {change}"
+
+
+def place_names(pair: Pair) -> Iterator[tuple[str, Times]]:
+    """Operators in the model's layers, and elsewhere stages. The largest change comes first."""
+    split = {stage for stage, operator, _ in pair.account.places if operator and stage in MODEL_STAGES}
+    for stage, operator, times in pair.account.places:
+        if operator is None:
+            yield "work of no stage" if stage == OTHER else f"the rest of {stage}" if stage in split else stage, times
+        else:
+            name = "other kernels in the layers" if operator == OTHER else operator.replace("_", " ")
+            yield name + f" in {stage}" * (len(split) > 1 and operator != IDLE), times
+
+
+def _where(pair: Pair) -> str:
+    gains_ns = [(name, times.gain_ns) for name, times in place_names(pair)][:_MOST_NAMED]
+    least_ns = pair.noise_ns if pair.verdict == SAME else _WORTH_NAMING * max(abs(ns) for _, ns in gains_ns)
+    named = ", ".join(f"{name} {gained(gain_ns)}" for name, gain_ns in gains_ns if abs(gain_ns) > least_ns)
+    if not named or pair.verdict == UNLIKE:
+        return ""
+    return f", though single parts moved: {named}" if pair.verdict == SAME else f". Above all: {named}"
+
+
+def cause_names(causes: list[Cause]) -> Names:
+    return short_names(name for cause in causes for name in (*cause.base_names[:1], *cause.names[:1]))
+
+
+def cause_text(cause: Cause, names: Names) -> str:
+    """Nothing is called added or removed while the other run has it too."""
+    before, after = (
+        "".join(names[name] for name in own[:1]) + f" and {len(own) - 1} more" * (len(own) > 1)
+        for own in (cause.base_names, cause.names)
+    )
+    if cause.status == "replaced":
+        return f"{before} -> {after}"
+    if cause.status != "changed":
+        return f"{before or after} ({cause.status})"
+    first, second = cause.launches
+    return (after or "idle time") + f" (launches: {first:,} -> {second:,})" * (first != second)
+
+
+def _largest_cause(pair: Pair) -> Iterator[Sentence]:
+    cause = pair.account.causes[0]
+    least_ns = pair.noise_ns if pair.verdict == SAME else _LARGE_CAUSE * abs(pair.total.gain_ns)
+    if pair.verdict != UNLIKE and abs(cause.times.gain_ns) > least_ns:
+        names, layer_ids = cause_names([cause]), cause.layer_ids
+        where = f" in {ranges(layer_ids)}" if layer_ids else f" in {cause.stage}" * (cause.stage != OTHER)
+        text = f"The largest single change is {gained(cause.times.gain_ns)}{where}: {cause_text(cause, names)}."
+        yield Sentence(text, names, layer_id=layer_ids[0] if layer_ids else None)
+
+
+def gate_sentence(comparison: Comparison, limit_percent: float) -> Sentence:
+    if comparison.verdict == UNLIKE:
+        return Sentence("The gate fails (exit 4): no work is alike.")
+    if comparison.fails(limit_percent):
+        return Sentence(f"The gate fails (exit 4): like work is slower by more than {limit_percent:g}%.")
+    return Sentence(f"The gate passes: no like work is surely slower by more than {limit_percent:g}%.")
+
+
+def subtotals(pair: Pair) -> list[Sentence]:
+    removed_ns, added_ns = pair.account.removed_ns, pair.account.added_ns
+    text = f"Kernels that only one run has: the removed took {lasting(removed_ns)}, the added take {lasting(added_ns)}."
+    return [Sentence(text, style="item")] * bool(removed_ns or added_ns)
+
+
+def kind_title(kind: KindChange, stack: StackChange, pair: Pair) -> str:
+    first, firsts = stack.group.first, [one.group.first for one in pair.stacks]
+    words = [first.stack[:60]] * (len({found.stack for found in firsts}) > 1)
+    words += [first.direction] * (first.direction != "forward")
+    words += [name[:60] for name in (kind.new.name or kind.base.name,) if name]
     layers = ranges(list(kind.new.layers))
-    return (f"{capitalised(name[:60])} ({layers})" if name else layers) + ", unlike the rest" * kind.is_apart
+    return (f"{capitalised(', '.join(words))} ({layers})" if words else layers) + ", unlike the rest" * kind.is_apart
 
 
 def kind_sentence(kind: KindChange) -> str:
-    text = f"a layer goes {_from_to(kind.wall)}"
+    text = f"a typical layer goes {from_to(kind.wall)}"
     if not kind.is_significant:
         return f"{text}, within the noise of {lasting(kind.noise_ns)}."
-    parts = {sentences.PART_NAMES[part]: times for part, times in kind.parts().items() if part != UNKNOWN}
-    split = ", ".join(f"{name} {gained(times.gain_ns)}" for name, times in {**parts, "idle": kind.idle}.items())
-    return f"{text}, beyond the noise of {lasting(kind.noise_ns)}" + (f": {split}." if parts else ".")
+    gains_ns = {name: times.gain_ns for name, times in {**kind.operators(), IDLE: kind.idle}.items()}
+    largest = sorted(gains_ns, key=lambda name: -abs(gains_ns[name]))[:_MOST_NAMED]
+    named = (name for name in largest if abs(gains_ns[name]) > _WORTH_NAMING * abs(gains_ns[largest[0]]))
+    return f"{text}: {', '.join(f'{name} {gained(gains_ns[name])}'.replace('_', ' ') for name in named)}."
 
 
-def warnings(comparison: Comparison) -> list[str]:
+def warnings(comparison: Comparison) -> list[Caveat]:
     """What else than the change under test may explain the difference."""
     found = []
-    for group in comparison.groups:
-        base, new = (_conditions(*side) for side in zip(group.pair, (comparison.base, comparison.new), strict=True))
-        for what in base:
-            if base[what] != new[what] and None not in (base[what], new[what]):
-                found.append(f"The {what} differs: {base[what]} before, {new[what]} after.")
+    for pair in comparison.pairs:
+        opening = f"in {pair_title(pair)}, " * (pair is not comparison.deciding)
+        found += [Caveat("unlike work", f"{opening}{_difference(difference)}.") for difference in pair.differences]
+    for pair in comparison.pairs[:_MOST_LISTED]:
+        base, new = _conditions(pair.base), _conditions(pair.new)
+        differing = (what for what in base if base[what] != new[what] and None not in (base[what], new[what]))
+        found += [Caveat("warning", _differs(what, base[what], new[what]) + ".") for what in differing]
+    for pair in comparison.pairs[:1]:
+        before, after = pair.base.context, pair.new.context
+        if before and after and not pair.differences and abs(after / before - 1) > _SAME_CONTEXT:
+            found.append(Caveat("warning", f"the context length differs a little: {before:,} before, {after:,} after."))
     return list(dict.fromkeys(found))[:_MOST_LISTED]
 
 
-def _conditions(group: Group, run: Run) -> dict[str, object]:
-    stated = run.trace.layout.metadata.get("distributedInfo")
-    world_size = stated.get("world_size") if isinstance(stated, dict) else None
-    communicates = any(kind.typical.make_up.communicates for kind in group.kinds)
-    batch, tokens = group.size
+def _conditions(cohort: Cohort) -> dict[str, object]:
+    trace, kinds = cohort.run.trace, cohort.main.kinds if cohort.main else []
+    world_size = trace.distributed.get("world_size")
+    communicates = any(kind.typical.make_up.communicates for kind in kinds)
     return {
-        "batch size": "not stated" if batch is None else batch,
-        "number of tokens": None if group.first.phase == "decode" and tokens == batch else tokens,
-        "GPU": next(gpu.name[:60] or None for gpu in run.trace.gpus if gpu.pid == group.first.pid),
+        "GPU": next(gpu.name or None for gpu in trace.gpus if gpu.pid == cohort.ledger.pid),
         "parallelism": counted(world_size, "rank") if isinstance(world_size, int) else None,
-        "communication in the layers": "some" if communicates else "none",
+        "communication in the layers": ("some" if communicates else "none") if kinds else None,
     }
 
 
-def unmatched(comparison: Comparison) -> Iterator[str]:
+def caveats(comparison: Comparison) -> Iterator[Caveat]:
+    """What limits the verdict."""
+    for pair in dict.fromkeys(filter(None, [comparison.deciding, *comparison.pairs[:1]])):
+        if not pair.is_sized and not pair.differences:
+            text = "the traces do not both state a batch size or record shapes, so the work is only taken to be alike."
+            yield Caveat("size unknown", text)
+        if (fewest := min(map(len, pair.lengths_ns))) < _FEW_STEPS:
+            text = f"a run has only {counted(fewest, 'such step')}, so the noise is an estimate. Repeat a small change."
+            yield Caveat("few steps", text)
+        if (stages := pair.extent.stages) is not None:
+            first, last = (stages[0], stages[-1]) if stages else ("its own work",) * 2
+            span = f"from the start of {first} to the end of {'the layers' if pair.extent.ends_with_layers else last}"
+            yield Caveat("open step", f"a capture does not show its step's end, so both steps are measured {span}.")
     for side, run in (("before", comparison.base), ("after", comparison.new)):
-        groups = comparison.without_partner(run)
-        listed = [sentences.group_title(group, run.figures) + _why_not(group) for group in groups[:_MOST_LISTED]]
-        listed += [f"{len(groups) - _MOST_LISTED:,} more groups"] * (len(groups) > _MOST_LISTED)
+        lone_ns = sum(cohort.time_ns for cohort in comparison.lone if cohort.run is run)
+        paired_ns = sum(one.time_ns for pair in comparison.pairs for one in (pair.base, pair.new) if one.run is run)
+        if (share := lone_ns / (lone_ns + paired_ns or 1)) > _MUCH_LEFT_OUT:
+            yield Caveat("not compared", f"{percent(share)} of the time {side} is in steps that have no partner.")
+
+
+def unmatched(comparison: Comparison, shown: list[Pair]) -> Iterator[str]:
+    for side, run in (("before", comparison.base), ("after", comparison.new)):
+        lone = [cohort for cohort in comparison.lone if cohort.run is run]
+        listed = [
+            f"{work_title(cohort)} ({len(cohort.samples):,} x {lasting(cohort.time_ns / len(cohort.samples))})"
+            for cohort in lone[:_MOST_LISTED]
+        ]
+        listed += [f"{len(lone) - _MOST_LISTED:,} more"] * (len(lone) > _MOST_LISTED)
         if listed:
             yield f"No partner, {side} ({run.name}): {'; '.join(listed)}."
-    for group in comparison.groups[:_MOST_LISTED]:
-        compared = {layer_id for kind in group.kinds for layer_id in kind.new.layers}
-        if lone := sorted({layer.layer_id for layer in group.pair.new.first.layers} - compared):
-            why = "an anchor's last guide is partial" if group.pair.new.first.method == "anchor" else "in doubt"
-            yield f"Not compared: {ranges(lone)} ({why})."
-
-
-def _why_not(group: Group) -> str:
-    if can_be_compared(group):
-        return ""
-    if group.first.host_thread:
-        return " (host time)"
-    return " (its anchor's intervals differ in their kernels)" if group.layers else " (in doubt)"
-
-
-def caveats(comparison: Comparison) -> list[str]:
-    groups = [group for change in comparison.groups for group in change.pair]
-    if not groups:
-        return []
-    lead = lead_of(comparison)
-    said = {
-        "One pass is all there is on at least one side, so noise is judged over layers only: repeat both runs before "
-        "trusting a small change.": any(len(group.passes) == 1 for group in groups),
-        "Neither trace states its batch size.": all(group.size.batch is None for group in groups),
-        f"A step's length is unknown without the next pass. {_coverage(lead, comparison)}": not lead.steps,
-        "Layer boundaries are inferred, to within a kernel or two.": any(g.first.method == "cadence" for g in groups),
-        "These are anchor-to-anchor intervals, not layer latencies.": any(g.first.method == "anchor" for g in groups),
-        "The labels are unverified.": any(group.first.verification == "unverified" for group in groups),
-        "Guides in doubt are left out.": any(group.doubts for group in groups),
-        sentences.PARTS_SOURCES[INFERRED]: any(k.typical.parts_source == INFERRED for g in groups for k in g.kinds),
-    }
-    return [sentence for sentence, holds in said.items() if holds]
-
-
-def _coverage(group: GroupChange, comparison: Comparison) -> str:
-    base, new = (
-        next(coverage for coverage in run.figures.coverage if coverage.pid == own.first.pid)
-        for own, run in zip(group.pair, (comparison.base, comparison.new), strict=True)
-    )
-    shares = [percent(coverage.guided_ns / (coverage.span_ns or 1)) for coverage in (base, new)]
-    return (
-        f"The layers' kernels fill {shares[0]} of the {lasting(base.span_ns)} captured before, "
-        f"and {shares[1]} of the {lasting(new.span_ns)} after."
-    )
+    stacks = [stack for pair in shown for stack in pair.stacks if stack.layers_left]
+    for stack in stacks[:_MOST_LISTED]:
+        why = "anchor intervals that are partial or unlike" if stack.group.first.method == "anchor" else "in doubt"
+        yield f"In no typical layer: {ranges(stack.layers_left)} ({why})."

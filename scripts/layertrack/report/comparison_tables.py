@@ -1,122 +1,154 @@
-"""A comparison as rows that add up, for the terminal, the Markdown and the page."""
+"""A comparison's tables. In each, the rows add up to the last."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from layertrack.analysis.comparison import Change, GroupChange, KindChange, Times, summed
-from layertrack.analysis.names import distinct_briefs
-from layertrack.report.sentences import PART_NAMES, work_name
-from layertrack.report.words import counted, ranges
+from layertrack.analysis.causes import Cause, Times, summed
+from layertrack.analysis.comparison import Pair
+from layertrack.analysis.layer_changes import Change, KindChange
+from layertrack.analysis.parts import UNKNOWN
+from layertrack.kernel_names import short_names
+from layertrack.report import comparison_sentences as said
+from layertrack.report.blocks import Link, Names, Picture, Table
+from layertrack.report.typical import PART_NAMES, strip_of
+from layertrack.report.words import counted, lasting, ranges
 
-_MOST_CHANGES = 16
-_MOST_CHANGES_APART = 3  # the table of the other layers has the rest
-_MOST_KINDS, _MOST_OUTSIDE = 6, 3
-_WORTH_A_ROW = 0.002  # of the step
+REST = "the rest"
+_MOST_CHANGES, _MOST_CHANGES_APART = 16, 3  # the table of the other layers has the rest
+_MOST_CAUSES, _MOST_PLACES = 12, 12
+_WORTH_A_ROW = 0.02  # of the largest change
+_FIGURES = ("before", "after", "change")
 
 
 class Row(NamedTuple):
     text: str
     times: Times
     part: str = ""
-    names: tuple[str, ...] = ()  # the shortened kernel names in the text
+    number: str = ""  # in the picture
 
 
-def short_names(kind: KindChange) -> dict[str, str]:
+def _figures(times: Times) -> list[str]:
+    return [*map(lasting, times), said.gained(times.gain_ns)]
+
+
+def _table(heading: str, rows: list[Row]) -> Table:
+    return Table((heading, *_FIGURES), "<>>>", [[row.text, *_figures(row.times)] for row in rows], has_total=True)
+
+
+def verdict_table(pairs: list[Pair]) -> Table:
+    rows = [
+        [said.pair_title(pair), *map(_steps, pair.lengths_ns, pair.total), f"{pair.share:+.1%}", pair.verdict]
+        for pair in pairs
+    ]
+    return Table(("work", *_FIGURES, "verdict"), "<<<><", rows)
+
+
+def _steps(lengths_ns: list[int], median_ns: int) -> str:
+    spread = f", {lasting(lengths_ns[0])} to {lasting(lengths_ns[-1])}" * (len(lengths_ns) > 1)
+    return f"{lasting(median_ns)} ({counted(len(lengths_ns), 'step')}{spread})"
+
+
+def stage_rows(pair: Pair) -> list[Row]:
+    return [*(Row(*stage) for stage in pair.stages.items()), Row("step", pair.total)]
+
+
+def stage_table(pair: Pair) -> Table:
+    return _table("stage", stage_rows(pair))
+
+
+def operator_rows(pair: Pair) -> list[Row]:
+    """None if nothing names the layers' operators: the stages then say it all."""
+    rows = [Row(*place) for place in said.place_names(pair)]
+    if all(operator in (None, "idle") for _, operator, _ in pair.account.places):
+        return []
+    rows = [row for row in rows[:_MOST_PLACES] if abs(row.times.gain_ns) > _WORTH_A_ROW * abs(rows[0].times.gain_ns)]
+    return [*rows, Row(REST, pair.total.without(row.times for row in rows)), Row("step", pair.total)]
+
+
+def operator_table(pair: Pair) -> Table:
+    return _table("operator or stage", operator_rows(pair))
+
+
+def largest_causes(pair: Pair, most: int = _MOST_CAUSES) -> tuple[list[Cause], Times]:
+    """With what they leave of the step."""
+    causes = pair.account.causes[:most]
+    causes = [cause for cause in causes if abs(cause.times.gain_ns) > _WORTH_A_ROW * abs(causes[0].times.gain_ns)]
+    return causes, pair.total.without(cause.times for cause in causes)
+
+
+def cause_table(pair: Pair, most: int = _MOST_CAUSES) -> Table:
+    causes, rest = largest_causes(pair, most)
+    names = said.cause_names(causes)
+    rows = [
+        [
+            said.gained(one.times.gain_ns),
+            one.stage,
+            ranges(one.layer_ids) if one.layer_ids else "",
+            said.cause_text(one, names),
+        ]
+        for one in causes
+    ]
+    rows += [[said.gained(times.gain_ns), "", "", text] for text, times in ((REST, rest), ("step", pair.total))]
+    return Table(("change", "stage", "layers", "cause"), "><<<", rows, names, has_total=True)
+
+
+def kernel_names(kind: KindChange) -> Names:
     """Told apart across both runs, so that a new tile size shows."""
-    return distinct_briefs([*kind.base.typical.make_up.names, *kind.new.typical.make_up.names])
+    return short_names([*kind.base.typical.make_up.names, *kind.new.typical.make_up.names])
 
 
-def names_in(change: Change, kind: KindChange, briefs: dict[str, str]) -> tuple[list[str], list[str]]:
-    return (
-        [briefs[kind.base.typical.positions[at].name] for at in sorted(change.match.base)],
-        [briefs[kind.new.typical.positions[at].name] for at in sorted(change.match.new)],
-    )
-
-
-def remark(change: Change) -> str:
-    before, after = map(len, change.match)
-    if max(before, after) > 1:
-        return f"{counted(before, 'kernel')} became {after}"
-    return change.status if change.status in ("added", "removed") else ""
-
-
-def change_row(change: Change, kind: KindChange, briefs: dict[str, str]) -> Row:
-    before, after = names_in(change, kind, briefs)
-    sides = [after] if before == after else [names for names in (before, after) if names]
-    text = " -> ".join(map(_joined, sides)) + (f" ({remark(change)})" if remark(change) else "")
-    if before == after and kind.new.typical.make_up.names.count(kind.position_of(change).name) > 1:
-        text += f" (position {change.match.new[0] + 1})"
-    return Row(text, change.times, PART_NAMES[change.part], (*before, *after))
+def _change_row(change: Change, kind: KindChange, names: Names) -> Row:
+    layers, places = (kind.base.typical, kind.new.typical), [sorted(own) for own in change.match]
+    before, after = ([layer.positions[at].name for at in own] for layer, own in zip(layers, places, strict=True))
+    text = " -> ".join(dict.fromkeys(_joined([names[name] for name in own]) for own in (before, after) if own))
+    if not (before and after):
+        first, second = (layer.make_up.names.count((before or after)[0]) for layer in layers)
+        text += f" ({change.status}" + f": launches {first} -> {second}" * bool(first and second) + ")"
+    number = " -> ".join(dict.fromkeys(",".join(str(at + 1) for at in own) or "none" for own in places))
+    return Row(text, change.times, PART_NAMES[change.part] * (change.part != UNKNOWN), number)
 
 
 def _joined(names: list[str]) -> str:
     distinct = [name + (f" x{names.count(name)}" if names.count(name) > 1 else "") for name in dict.fromkeys(names)]
-    return " + ".join(distinct if len(distinct) <= 3 else [*distinct[:2], f"{len(distinct) - 2} more"])
-
-
-def largest_changes(kind: KindChange) -> list[Change]:
-    """In the layer's order."""
-    changed = [change for change in kind.changes if change.status != "same"]
-    most = _MOST_CHANGES_APART if kind.is_apart else _MOST_CHANGES
-    largest = set(sorted(changed, key=lambda change: -abs(change.times.gain_ns))[:most])
-    return [change for change in changed if change in largest]
-
-
-def remaining_rows(kind: KindChange, shown: list[Change]) -> list[Row]:
-    """With the changes shown, these add up to the last row."""
-    same = [change.times for change in kind.changes if change.status == "same"]
-    smaller = [change.times for change in kind.changes if change.status != "same" and change not in shown]
-    rows = [Row(counted(len(smaller), "smaller change"), summed(smaller))] if smaller else []
-    rows += [Row(f"{counted(len(same), 'kernel')} within noise", summed(same))] if same else []
-    return [*rows, Row("idle", kind.idle), Row("layer", kind.wall)]
+    return " + ".join(distinct if len(distinct) <= 2 else [distinct[0], f"{len(distinct) - 1} more"])
 
 
 def layer_rows(kind: KindChange) -> list[Row]:
-    shown, briefs = largest_changes(kind), short_names(kind)
-    return [*(change_row(change, kind, briefs) for change in shown), *remaining_rows(kind, shown)]
+    """The largest changes in the layer's order, and the others pooled."""
+    changed, names = [change for change in kind.changes if change.status != "same"], kernel_names(kind)
+    most = _MOST_CHANGES_APART if kind.is_apart else _MOST_CHANGES
+    shown = set(sorted(changed, key=lambda change: -abs(change.times.gain_ns))[:most])
+    smaller = [change.times for change in changed if change not in shown]
+    same = [change.times for change in kind.changes if change.status == "same"]
+    rows = [_change_row(change, kind, names) for change in changed if change in shown]
+    rows += [Row(counted(len(smaller), "smaller change"), summed(smaller))] * bool(smaller)
+    rows += [Row(f"{counted(len(same), 'kernel')} within noise", summed(same))] * bool(same)
+    return [*rows, Row("idle", kind.idle), Row("layer", kind.wall)]
 
 
-def step_rows(group: GroupChange) -> list[Row]:
-    """These add up to the last row."""
-    kinds = group.kinds
-    rows = [_kind_row(kind) for kind in kinds[:_MOST_KINDS]]
-    if rest := kinds[_MOST_KINDS:]:
-        rows.append(Row("layers of other kinds", summed([kind.in_a_step(kind.wall) for kind in rest])))
-    if any(group.untypical):
-        rows.append(Row("what single layers take beyond the typical", group.untypical))
-    if not group.steps:
-        return [*rows, Row("all layers of a pass", group.total)]
-    outside = outside_rows(group)
-    listed, busy = summed([row.times for row in outside]), group.outside_busy
-    other = Times(busy.base_ns - listed.base_ns, busy.new_ns - listed.new_ns)
-    rows += [*outside, Row("other GPU work outside the layers", other)]
-    return [*rows, Row("idle outside the layers", group.outside_idle), Row("step", group.total)]
+def _microseconds(times: Times) -> list[str]:
+    gain_us = round(times.gain_ns / 1000, 1)
+    return [*(f"{time_ns / 1000:,.1f}" for time_ns in times), f"{gain_us:+,.1f}" if gain_us else "0.0"]
 
 
-def _kind_row(kind: KindChange) -> Row:
-    count = len(kind.new.layers)
-    layers = f"{counted(count, 'layer')} unlike the rest" if kind.is_apart else counted(count, "typical layer")
-    return Row(f"{layers} ({ranges(list(kind.new.layers))})", kind.in_a_step(kind.wall))
+def layer_table(kind: KindChange) -> Table:
+    rows = [[row.number, row.part, *_microseconds(row.times), row.text] for row in layer_rows(kind)]
+    headings = "#", "part", "before us", "after us", "change", "kernel"
+    return Table(headings, "<<>>><", rows, kernel_names(kind), has_total=True)
 
 
-def outside_rows(group: GroupChange) -> list[Row]:
-    return [
-        Row(f"{work_name(work)} (outside)", times, names=(work_name(work),) * (work.direction is None))
-        for work, times in group.outside()[:_MOST_OUTSIDE]
-        if abs(times.gain_ns) > _WORTH_A_ROW * group.total.base_ns
-    ]
+def aligned_table(kind: KindChange) -> Table:
+    names = kernel_names(kind)
+    rows = [(_change_row(change, kind, names), change.status) for change in kind.changes[: 8 * _MOST_CHANGES]]
+    cells = [[row.number, status, *_microseconds(row.times), row.text] for row, status in rows]
+    folded = "Every kernel" if len(rows) == len(kind.changes) else f"The first {len(rows)} kernels"
+    headings = "#", "status", "before us", "after us", "change", "kernel"
+    return Table(headings, "<<>>><", cells, names, folded=f"{folded}, side by side")
 
 
-def signed(value: float, digits: int) -> str:
-    return f"{value:+,.{digits}f}" if round(value, digits) else f"{0:.{digits}f}"
-
-
-def layer_cells(row: Row, kind: KindChange) -> list[str]:
-    """Before, after and the difference in microseconds a layer; the difference in milliseconds a step."""
-    times = [f"{time_ns / 1000:,.1f}" for time_ns in row.times]
-    return [*times, signed(row.times.gain_ns / 1000, 1), signed(kind.in_a_step(row.times).gain_ns / 1e6, 2)]
-
-
-def step_cells(row: Row) -> list[str]:
-    return [*(f"{round(time_ns / 1e6, 2) + 0:,.2f}" for time_ns in row.times), signed(row.times.gain_ns / 1e6, 2)]
+def picture(kind: KindChange, pair: Pair) -> Picture:
+    sides = ("Before", pair.base, kind.base.typical), ("After", pair.new, kind.new.typical)
+    strips = [strip_of(layer, f"{side}, {cohort.run.name}: {lasting(layer.wall_ns)}") for side, cohort, layer in sides]
+    links = [Link(*change.match, change.times.gain_ns > 0) for change in kind.changes if change.status != "same"]
+    return Picture(strips, kernel_names(kind), links)
