@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from layertrack.trace.index import Gpu, RowId, TraceIndex
 
@@ -18,7 +19,8 @@ _IN_FILE_NAME = re.compile(
 _IN_MERGED_PID = re.compile(r"^\[[A-Z]+\d+(?:-[A-Z]+\d+)*\]")
 _COORDINATE = re.compile(r"([a-z]+)[-_]?(\d{1,9})")
 _SUFFIX = re.compile(r"(?i)(?:\.pt)?(?:\.trace)?(?:\.json)?(?:\.gz)?$")
-_CLOCK_SLACK_NS = 10**9  # hosts' clocks agree far better than this, and captures are further apart
+CLOCK_SLACK_NS = 10**9  # hosts' clocks agree far better than this, and captures are further apart
+_LARGEST_WORLD = 10**6  # a larger number in a name or a header is no rank
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,23 @@ class Origin:
     world_size: int | None = None
     process: RowId | None = None
     device: RowId = 0
+    tag: str | None = None  # the words in its name that tell the rank: TP-0-DP-1
+    # By pg_config: the ranks that are in every one of its groups, and whether all those groups are the same.
+    companions: frozenset[int] | None = None
+    has_one_group: bool = False
+
+    @property
+    def number(self) -> int | None:
+        """Its rank in the world, or in its stage or replica where only the name tells."""
+        numbers = (self.rank, self.coordinate("rank"), self.coordinate("tp"))
+        return next((number for number in numbers if number is not None), None)
+
+    def always_meets(self, other: Origin, *, trusts_names: bool) -> bool:
+        """Whether the two take part in all of each other's collectives, if they are of one capture."""
+        if self.companions is not None:
+            return other.rank in self.companions
+        is_one_replica = self.coordinate("tp") is not None and self.coordinate("dp") == other.coordinate("dp")
+        return self.has_one_group or (trusts_names and is_one_replica)
 
     def coordinate(self, axis: str) -> int | None:
         return dict(self.place).get(axis)
@@ -55,19 +74,31 @@ class Origin:
 
 
 def origin_of(index: TraceIndex, gpu: Gpu) -> Origin:
-    start_ns, end_ns = gpu.work[0].start_ns, gpu.work[-1].end_ns
-    stated = index.layout.metadata.get("distributedInfo")
-    rank, world_size = (_number(stated, key) for key in ("rank", "world_size"))
+    rank, world_size = _number(index.distributed, "rank"), _number(index.distributed, "world_size")
     name = _SUFFIX.sub("", index.path.name, 1)
     place: tuple[tuple[str, int], ...] = ()
-    run = None
+    run = tag = None
     if merged := _IN_MERGED_PID.match(str(gpu.pid)):
-        place, run, rank = _coordinates(merged[0]), name, None  # the header is one rank's
+        place, run, tag, rank = _coordinates(merged[0]), name, merged[0][1:-1], None  # the header is one rank's
     elif match := _rank_match(name):
         named = _coordinates(match[0])
         if rank is None or named[0][0] != "rank" or named[0][1] == rank:  # lora_rank16 is no rank
-            place, run = named, name[: match.start()] + name[match.end() :]
-    return Origin(index.path.name, start_ns, end_ns, place, run, rank, world_size, gpu.host_pid, gpu.device)
+            place, run, tag = named, name[: match.start()] + name[match.end() :], match[0]
+    groups = _process_groups(index.distributed.get("pg_config"), world_size)
+    companions = frozenset.intersection(*own) if (own := [group for group in groups if rank in group]) else None
+    has_one_group = world_size == 2 or (len(groups) == 1 and len(min(groups)) == world_size)
+    times_ns, where = (gpu.work[0].start_ns, gpu.work[-1].end_ns), (gpu.host_pid, gpu.device)
+    return Origin(index.path.name, *times_ns, place, run, rank, world_size, *where, tag, companions, has_one_group)
+
+
+def _process_groups(config: object, world_size: int | None) -> set[frozenset[int]]:
+    """Those of several ranks. Some versions list no ranks for the group of all."""
+    groups = set()
+    for entry in config if isinstance(config, list) else []:
+        ranks = entry.get("ranks") if isinstance(entry, dict) else None
+        if isinstance(ranks, list) and all(type(rank) is int for rank in ranks):
+            groups.add(frozenset(ranks or range(world_size or 0)))
+    return {group for group in groups if len(group) > 1}
 
 
 def rank_in_name(file_name: str) -> tuple[tuple[tuple[str, int], ...], str] | None:
@@ -83,9 +114,9 @@ def _rank_match(name: str) -> re.Match[str] | None:
     return max(reversed(matches), key=lambda own: not own[0].lower().startswith("rank"), default=None)
 
 
-def _number(section: object, key: str) -> int | None:
-    value = section.get(key) if isinstance(section, dict) else None
-    return value if type(value) is int else None
+def _number(section: Mapping[str, object], key: str) -> int | None:
+    value = section.get(key)
+    return value if type(value) is int and 0 <= value < _LARGEST_WORLD else None
 
 
 def _coordinates(text: str) -> tuple[tuple[str, int], ...]:
@@ -122,12 +153,12 @@ def captures_among(origins: Sequence[Origin]) -> list[list[int]]:
     for part in sorted(parts, key=lambda part: origins[part[0]].start_ns):
         own = [origins[at] for at in part]
         gaps_ns = [(_gap_ns(own, [origins[at] for at in capture]), n) for n, capture in enumerate(captures)]
-        gap_ns, nearest = min(gaps_ns, default=(_CLOCK_SLACK_NS, 0))
-        if gap_ns < _CLOCK_SLACK_NS:
+        gap_ns, nearest = min(gaps_ns, default=(CLOCK_SLACK_NS, 0))
+        if gap_ns < CLOCK_SLACK_NS:
             captures[nearest] += part
         else:
             captures.append(list(part))
-    return [sorted(group) for capture in captures for group in _exchanging(capture, origins)]
+    return [sorted(capture) for capture in captures]
 
 
 def _are_distinct(origins: list[Origin]) -> bool:
@@ -139,14 +170,43 @@ def _gap_ns(first: list[Origin], second: list[Origin]) -> int:
     pairs = [(own, other) for own in first for other in second]
     sizes = {origin.world_size for origin in (*first, *second)} - {None}
     if len(sizes) > 1 or any(own.is_same_rank(other) for own, other in pairs):
-        return _CLOCK_SLACK_NS
+        return CLOCK_SLACK_NS
     return min(own.gap_ns(other) for own, other in pairs)
 
 
-def _exchanging(capture: list[int], origins: Sequence[Origin]) -> list[list[int]]:
-    """Pipeline stages run other layers. Replicas that each number their ranks from 0 share no collective."""
-    replicas = {origins[at].coordinate("dp") for at in capture if origins[at].rank == 0}
+def exchanging(capture: Sequence[Origin]) -> list[list[int]]:
+    """Positions. Pipeline stages run other layers. Replicas that each number their ranks from 0 share no collective."""
     groups = defaultdict(list)
-    for at in capture:
-        groups[origins[at].coordinate("pp"), origins[at].coordinate("dp") if len(replicas) > 1 else None].append(at)
+    for world, members in enumerate(_worlds(capture)):
+        for at in members:
+            groups[world, capture[at].coordinate("pp")].append(at)
     return list(groups.values())
+
+
+def _worlds(capture: Sequence[Origin]) -> list[list[int]]:
+    numbers = {(origin.rank, origin.coordinate("dp")) for origin in capture if origin.rank is not None}
+    are_apart = len(numbers) > len({rank for rank, _ in numbers})
+    worlds = defaultdict(list)
+    for at, origin in enumerate(capture):
+        worlds[origin.coordinate("dp") if are_apart else None].append(at)
+    return list(worlds.values())
+
+
+class Missing(NamedTuple):
+    ranks: list[int]
+    world_size: int | None  # None where only a gap in the names' numbers shows it
+    replica: int | None  # where each has a world of its own
+
+
+def missing_from(capture: Sequence[Origin]) -> list[Missing]:
+    worlds, missing = _worlds(capture), []
+    for own in ([capture[at] for at in members] for members in worlds):
+        numbers, world_size = {origin.number for origin in own}, own[0].world_size
+        if any(origin.rank is None for origin in own) and len(own) >= (world_size or _LARGEST_WORLD):
+            continue  # the names number them within their stages or replicas
+        known = {number for number in numbers if number is not None and number < _LARGEST_WORLD}
+        # Without a world size, a lone rank16 says nothing of ranks 0 to 15.
+        size = world_size or (max(known) + 1 if len(known) > 1 else 0)
+        if known == numbers and (lacking := [number for number in range(size) if number not in known]):
+            missing.append(Missing(lacking, world_size, own[0].coordinate("dp") if len(worlds) > 1 else None))
+    return missing

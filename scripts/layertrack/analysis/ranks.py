@@ -1,62 +1,63 @@
-"""Compare the ranks of one capture: who comes last to the collectives, and whose kernels are slowest in each layer.
-
-A collective ends on all ranks together. So the rank in which it is shortest came last, and the others' extra time in
-it is their wait. What the last rank did since the collective before, more kernel time or more idle time than the
-others, says why it was late. None of this needs a shared clock.
-"""
+"""Compare the ranks of each capture: who is late, by how much and why, and whose kernels are slowest in each layer."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from statistics import fmean, median
+from typing import NamedTuple
 
-from layertrack.analysis.arrivals import Arrival, LayerKey, Rank, RankPass
-from layertrack.analysis.captures import captures_among, copies_among
+from layertrack.analysis.arrivals import LayerKey, Rank, RankPass
+from layertrack.analysis.captures import CLOCK_SLACK_NS, Missing, captures_among, copies_among, exchanging, missing_from
+from layertrack.analysis.delays import Delay, delays_of
+from layertrack.analysis.lateness import Lateness, lateness_of
+from layertrack.analysis.meetings import Met, meetings_of
 
 # Some rank is always last. It is a straggler if it costs the others this share of a pass more than the usual rank does,
 _NOTABLE_SHARE = 0.02
 # and this many times as much: where the ranks take turns, as with unevenly loaded experts, none is to blame.
 _NOTABLE_FACTOR = 2
-_TOGETHER_NS = 20_000  # a collective's ends on two ranks differ by less, once their clocks are aligned
-_EDGE_PASSES = 8  # the ranks' captures open within so many passes of one another
+_ABOUT_AS_LONG = 0.8
+_NOTABLE_OPENING_NS = 10**6  # profilers start further apart than this
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Straggler:
-    rank: str
-    came_last: int  # at so many collectives
-    wait_ns: float  # of the average other rank, at all of those together
+    rank: Rank
+    came_last: int
+    collectives: int  # in which it took part
+    wait_ns: float  # of the average other rank of its group, in all the passes together
     longest_wait_ns: float
-    kernels_ns: float  # how much more than the others' its time on the way to them was
-    idle_ns: float
+    waiters_ns: dict[Rank, int]  # each rank's wait for it, through other groups too
+    worst_pass: RankPass
+    worst_pass_wait_ns: float
+    worst_layer_id: int  # of the collective with the longest wait in that pass
+    why: Lateness
 
-    @property
-    def cause(self) -> str:
-        return "idle" if self.idle_ns > self.kernels_ns else "kernels"
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Waits:
-    """In one phase of one capture."""
+    """In one phase, among ranks that are joined by their collectives."""
 
-    ranks: tuple[str, ...]
+    ranks: list[Rank]
+    groups: list[list[Rank]]
     stack: str
     direction: str
     phase: str
     passes: int
-    collectives: int
+    collectives: int  # of one rank
     pass_ns: float  # the mean, from L0 to the last layer
     wait_ns: float  # for whichever rank came last, at all the collectives together
-    stragglers: tuple[Straggler, ...]
+    caused_ns: dict[Rank, Counter[int]]  # the wait that began at each rank, by the collective's layer
+    stragglers: list[Straggler]
+    held_up: list[Rank]  # they come late from collectives whose other ranks are not seen
 
 
-@dataclass(frozen=True)
-class SlowestRank:
+class SlowestRank(NamedTuple):
     layer: LayerKey
-    rank: str
+    rank: Rank
     compute_ns: float
     others_ns: float  # their median
 
@@ -65,109 +66,220 @@ class SlowestRank:
         return self.compute_ns / self.others_ns
 
 
-@dataclass(frozen=True)
-class RankComparison:
-    waits: tuple[Waits, ...]
-    slowest: tuple[SlowestRank, ...]
-    copies: tuple[tuple[str, str], ...]  # each with its original
-    alone: tuple[str, ...]  # no other rank of the same capture and stage is at hand
+@dataclass(frozen=True, eq=False)
+class Capture:
+    ranks: list[Rank]
+    waits: list[Waits]
+    slowest: list[SlowestRank]
+    missing: list[Missing]
+    alone: list[Rank]  # no other rank of its pipeline stage or replica is here
+    unpaired: list[Rank]  # they spend notable time in collectives that match no other rank's
+    opening_wait_ns: int  # 0 unless it stands out
+    clocks_ns: dict[Rank, int]  # those that are further off than hosts' clocks should be
+
+    @property
+    def is_all_seen(self) -> bool:
+        """Only then does it mean anything that nobody is late."""
+        return bool(self.waits) and not (self.missing or self.unpaired or any(own.held_up for own in self.waits))
+
+    def stragglers(self) -> list[tuple[Waits, Straggler]]:
+        """The worst first."""
+        found = [(waits, straggler) for waits in self.waits for straggler in waits.stragglers]
+        return sorted(found, key=lambda pair: -pair[1].wait_ns)
+
+
+class RankComparison(NamedTuple):
+    captures: list[Capture]  # the one with the most ranks first
+    copies: dict[Rank, Rank]  # each with its original
+
+    def stragglers(self) -> list[tuple[Waits, Straggler]]:
+        found = [pair for capture in self.captures for pair in capture.stragglers()]
+        return sorted(found, key=lambda pair: -pair[1].wait_ns)
 
 
 def compare_ranks(given: Sequence[Rank]) -> RankComparison:
     copies = copies_among([rank.origin for rank in given])
     ranks = [rank for at, rank in enumerate(given) if at not in copies]
-    captures = [[ranks[at] for at in capture] for capture in captures_among([rank.origin for rank in ranks])]
-    return RankComparison(
-        tuple(waits for capture in captures for waits in _waits_by_phase(capture)),
-        tuple(slowest for capture in captures for slowest in _slowest_ranks(capture)),
-        tuple((given[copy].name, given[original].name) for copy, original in copies.items()),
-        tuple(capture[0].name for capture in captures if len(capture) == 1 and len(ranks) > 1),
+    alike = [[ranks[at] for at in capture] for capture in captures_among([rank.origin for rank in ranks])]
+    captures = sorted((capture for own in alike for capture in _captures(own)), key=lambda own: -len(own.ranks))
+    return RankComparison(captures, {given[copy]: given[original] for copy, original in copies.items()})
+
+
+def _captures(ranks: list[Rank]) -> Iterator[Capture]:
+    """A file that an earlier capture left behind has a name like the others', but neither meets nor overlaps them."""
+    met = meetings_of(ranks)
+    delays = delays_of(ranks, met.meetings)
+    groups = {delay.group for delay in delays}
+    pairs = combinations(range(len(ranks)), 2)
+    at_one_time = (pair for pair in pairs if ranks[pair[0]].origin.gap_ns(ranks[pair[1]].origin) < CLOCK_SLACK_NS)
+    for members in _joined([*groups, *at_one_time, *((at,) for at in range(len(ranks)))]):
+        yield _capture(ranks, members, met, [delay for delay in delays if delay.group[0] in members])
+
+
+def _joined(groups: Iterable[Sequence[int]]) -> list[set[int]]:
+    """Groups that share a member, as one."""
+    whole_of: dict[int, set[int]] = {}
+    for group in groups:
+        whole = whole_of.setdefault(group[0], {group[0]})
+        for member in (member for member in group if member not in whole):
+            added = whole_of.get(member, {member})
+            whole |= added
+            whole_of.update(dict.fromkeys(added, whole))
+    return [whole for member, whole in sorted(whole_of.items()) if member == min(whole)]
+
+
+def _capture(named_alike: list[Rank], members: set[int], met: Met, delays: list[Delay]) -> Capture:
+    ranks = [named_alike[at] for at in sorted(members)]
+    origins = [rank.origin for rank in ranks]
+    joined = _joined({delay.group for delay in delays})
+    stages = [[ranks[at] for at in stage] for stage in exchanging(origins)]
+    waits = [
+        own for whole in joined for own in _waits_by_phase([delay for delay in delays if delay.group[0] in whole])
+    ]
+    # Replicas that never meet may run other batches, so their layers are not compared.
+    peers = [[named_alike[at] for at in sorted(whole)] for whole in joined]
+    peers += [[rank for rank in stage if not any(rank in own for own in peers)] for stage in stages]
+    alone = [stage[0] for stage in stages if len(stage) == 1]
+    opening_ns = max((max(delay.waits_ns) for delay in delays if delay.is_opening), default=0)
+    later_ns = max((max(delay.waits_ns) for delay in delays if not _is_of_the_opening(delay)), default=0)
+    usual_ns = median(met.clocks_ns[at] for at in members)
+    clocks_ns = {named_alike[at]: round(met.clocks_ns[at] - usual_ns) for at in sorted(members)}
+    return Capture(
+        ranks,
+        waits,
+        [slowest for own in peers for slowest in _slowest_ranks(own)],
+        missing_from(origins),
+        alone,
+        [named_alike[at] for at in sorted(members) if named_alike[at] not in alone and _is_unpaired(named_alike, at, met)],
+        opening_ns if opening_ns > max(_NOTABLE_OPENING_NS, _NOTABLE_FACTOR * later_ns) else 0,
+        {rank: ahead_ns for rank, ahead_ns in clocks_ns.items() if abs(ahead_ns) > CLOCK_SLACK_NS},
     )
 
 
+def _is_unpaired(ranks: list[Rank], at: int, met: Met) -> bool:
+    rank = ranks[at]
+    visits = (visit for channel in met.lone_channels[at] for visit in rank.channels[channel])
+    lone_ns = sum(rank.arrivals[position].own_ns for visit in visits for position in visit.arrivals.values())
+    meets_nobody = 0 < len(met.lone_channels[at]) == len(rank.channels)
+    return meets_nobody or lone_ns > _NOTABLE_SHARE * sum(found.end_ns - found.start_ns for found in rank.passes)
+
+
 def _slowest_ranks(ranks: list[Rank]) -> Iterator[SlowestRank]:
-    by_layer: defaultdict[LayerKey, dict[str, float]] = defaultdict(dict)
+    by_layer: defaultdict[LayerKey, dict[Rank, float]] = defaultdict(dict)
     for rank in ranks:
         for key, time_ns in rank.compute_ns.items():
-            by_layer[key][rank.name] = time_ns
+            by_layer[key][rank] = time_ns
     for key, by_rank in by_layer.items():
         slowest = max(by_rank, key=by_rank.__getitem__)
-        if others_ns := median([time_ns for name, time_ns in by_rank.items() if name != slowest] or [0]):
+        if others_ns := median([time_ns for rank, time_ns in by_rank.items() if rank is not slowest] or [0]):
             yield SlowestRank(key, slowest, by_rank[slowest], others_ns)
 
 
-def _waits_by_phase(ranks: list[Rank]) -> Iterator[Waits]:
-    rows: defaultdict[tuple[str, str, int], dict[str, list[RankPass]]] = defaultdict(lambda: defaultdict(list))
-    for rank in ranks:
-        for own in rank.passes:
-            rows[own.row][rank.name].append(own)
-    for (stack, direction, _), by_rank in rows.items():
-        by_phase = defaultdict(list)
-        for together in _run_together(list(by_rank.values())) if len(by_rank) > 1 else []:
-            # With data-parallel attention the ranks of one step may be in different phases.
-            phases = Counter(own.phase for own in together)
-            by_phase[max(phases, key=lambda phase: (phase != "idle", phases[phase]))].append(together)
-        for phase, steps in by_phase.items():
-            collectives = [[own.arrivals[key] for own in step] for step in steps for key in _shared_keys(step)]
-            pass_ns = fmean(own.end_ns - own.start_ns for step in steps for own in step)
-            names = tuple(by_rank)
-            charges = _charges(names, collectives)
-            stragglers = tuple(_notable(charges, pass_ns * len(steps)))
-            wait_ns = sum(charge.wait_ns for charge in charges)
-            yield Waits(names, stack, direction, phase, len(steps), len(collectives), pass_ns, wait_ns, stragglers)
+def _is_of_the_opening(delay: Delay) -> bool:
+    return bool(delay.began and delay.began.is_opening)
 
 
-def _shared_keys(step: Sequence[RankPass]) -> list[tuple[str, int, int]]:
-    return [key for key in step[0].arrivals if all(key in own.arrivals for own in step)]
+def _waits_by_phase(delays: list[Delay]) -> Iterator[Waits]:
+    """A wait counts in the phase in which its delay began."""
+    opening_ns = Counter[tuple[Rank, RankPass]]()
+    by_phase = defaultdict(list)
+    for delay in delays:
+        if _is_of_the_opening(delay):
+            for way, wait_ns in zip(delay.ways, delay.waits_ns, strict=True):
+                is_inside = way.labelled.start_ns <= way.arrival.start_ns < way.labelled.end_ns
+                opening_ns[way.rank, way.labelled] += wait_ns * is_inside
+        else:
+            by_phase[_phase_of(delay.began or delay)].append(delay)
+    for key, own in by_phase.items():
+        yield _waits(key, own, opening_ns)
 
 
-def _run_together(by_rank: list[list[RankPass]]) -> list[list[RankPass]]:
-    """Each step's pass on every rank. A rank may lack some passes, and its clock may be off."""
-    partners = [_partners(by_rank[0], passes) for passes in by_rank]
-    steps = [[own[at] for own in partners] for at in partners[0] if all(at in own for own in partners)]
-    return [step for step in steps if _shared_keys(step)]
+def _phase_of(delay: Delay) -> tuple[str, str, str]:
+    """With data-parallel attention the ranks of one step may be in different phases."""
+    phases = [way.labelled.phase for way in delay.ways]
+    phase = max(dict.fromkeys(phases), key=lambda phase: (phase != "idle", phases.count(phase)))
+    return delay.late.labelled.stack, delay.late.labelled.direction, phase
 
 
-def _partners(leading: list[RankPass], passes: list[RankPass]) -> dict[int, RankPass]:
-    """By position in `leading`. The clocks differ by the offset at which most passes' last collectives end together."""
-    leading_ns, own_ns = _last_ends_ns(leading), _last_ends_ns(passes)
-    reach_ns = median(own.end_ns - own.start_ns for own in leading) / 2
+def _waits(key: tuple[str, str, str], delays: list[Delay], opening_ns: Counter[tuple[Rank, RankPass]]) -> Waits:
+    groups = {delay.group: [way.rank for way in delay.ways] for delay in delays}
+    by_position = {at: rank for group, own in groups.items() for at, rank in zip(group, own, strict=True)}
+    ranks = [by_position[at] for at in sorted(by_position)]
+    taken = Counter(way.rank for delay in delays for way in delay.ways)
+    seen = {(way.rank, way.labelled) for delay in delays for way in delay.ways}
+    passes = [(rank, found) for rank, found in seen if (found.stack, found.direction) == key[:2]]
+    count = max(Counter(rank for rank, _ in passes).values())
+    pass_ns = fmean(found.end_ns - found.start_ns - opening_ns[rank, found] for rank, found in passes)
+    blamed: dict[Rank, list[Delay]] = {rank: [] for rank in ranks}
+    unseen_ns: defaultdict[Rank, float] = defaultdict(float)
+    caused_ns = {rank: Counter[int]() for rank in ranks}
+    for delay in delays:
+        if delay.began:
+            blamed[delay.began.late.rank].append(delay)
+        else:
+            unseen_ns[delay.late.rank] += delay.wait_ns
+        if delay.began is delay:
+            caused_ns[delay.late.rank][delay.late.arrival.layer_id] += round(delay.wait_ns)
+    charges = {rank: _Charge.of(own) for rank, own in blamed.items()}
+    notable_ns = _NOTABLE_SHARE * pass_ns * count
+    stragglers = []
+    for rank, charge in sorted(charges.items(), key=lambda entry: -entry[1].wait_ns):
+        usual_ns = median(other.wait_ns for other in charges.values() if other is not charge)
+        if charge.wait_ns > max(usual_ns + notable_ns, _NOTABLE_FACTOR * usual_ns):
+            came_last = sum(delay.late.rank is rank and delay.wait_ns > 0 for delay in delays)
+            stragglers.append(_straggler(rank, charge, came_last, taken[rank]))
+    return Waits(
+        ranks,
+        [groups[group] for group in sorted(groups, key=lambda group: (len(group), group[1] - group[0], group))],
+        *key,
+        count,
+        max(taken.values()),
+        pass_ns,
+        sum(delay.wait_ns * len(delay.ways) for delay in delays) / len(ranks),
+        caused_ns,
+        stragglers,
+        [rank for rank, wait_ns in unseen_ns.items() if wait_ns > notable_ns],
+    )
 
-    def pairs(offset_ns: int, within_ns: float) -> dict[int, int]:
-        nearest = ((at, bisect_left(own_ns, ns + offset_ns - within_ns), ns) for at, ns in enumerate(leading_ns))
-        return {at: n for at, n, ns in nearest if n < len(own_ns) and own_ns[n] <= ns + offset_ns + within_ns}
 
-    def merit(offset_ns: int) -> tuple[int, bool, int, int]:
-        exact, near = len(pairs(offset_ns, _TOGETHER_NS)), len(pairs(offset_ns, reach_ns))
-        return exact, abs(offset_ns) < reach_ns, near, -abs(offset_ns)
+class _Charge(NamedTuple):
+    """What one rank cost the others. Each of its groups waits for the same delay, so only the worst-hit one counts."""
 
-    offset_ns = max((b - a for a in leading_ns[:_EDGE_PASSES] for b in own_ns[:_EDGE_PASSES]), key=merit)
-    return {at: passes[n] for at, n in (pairs(offset_ns, reach_ns) | pairs(offset_ns, _TOGETHER_NS)).items()}
+    delays: list[Delay]  # in that group, and of its own making
+    wait_ns: float
+    waiters_ns: Counter[Rank]
 
-
-def _last_ends_ns(passes: list[RankPass]) -> list[int]:
-    return [max(arrival.end_ns for arrival in own.arrivals.values()) for own in passes]
-
-
-def _charges(names: Sequence[str], collectives: list[list[Arrival]]) -> list[Straggler]:
-    """What each rank cost the others, straggler or not."""
-    lates: list[list[tuple[float, float, float]]] = [[] for _ in names]
-    for arrivals in collectives:
-        lengths_ns = [arrival.end_ns - arrival.start_ns for arrival in arrivals]
-        at = lengths_ns.index(min(lengths_ns))
-        last, others = arrivals[at], arrivals[:at] + arrivals[at + 1 :]
-        if wait_ns := (sum(lengths_ns) - len(lengths_ns) * lengths_ns[at]) / len(others):
-            busy_ns, idle_ns = fmean(a.busy_ns for a in others), fmean(a.idle_ns for a in others)
-            lates[at].append((wait_ns, last.busy_ns - busy_ns, last.idle_ns - idle_ns))
-    charges = []
-    for name, own in zip(names, lates, strict=True):
-        waits_ns, kernels_ns, idles_ns = zip(*own, strict=True) if own else ((0,), (0,), (0,))
-        charges.append(Straggler(name, len(own), sum(waits_ns), max(waits_ns), sum(kernels_ns), sum(idles_ns)))
-    return charges
+    @classmethod
+    def of(cls, blamed: list[Delay]) -> _Charge:
+        waiters_ns = Counter[Rank]()
+        by_group = defaultdict(list)
+        for delay in blamed:
+            for way, wait_ns in zip(delay.ways, delay.waits_ns, strict=True):
+                waiters_ns[way.rank] += wait_ns
+            if delay.began is delay:
+                by_group[delay.group].append(delay)
+        # Of groups that wait about as long, the one that meets more often tells more closely where.
+        totals_ns = {group: sum(delay.wait_ns for delay in own) for group, own in by_group.items()}
+        hit = (own for group, own in by_group.items() if totals_ns[group] >= _ABOUT_AS_LONG * max(totals_ns.values()))
+        delays = max(hit, key=len, default=[])
+        return cls(delays, fmean(waiters_ns[way.rank] for way in delays[0].others) if delays else 0, waiters_ns)
 
 
-def _notable(charges: list[Straggler], time_ns: float) -> Iterator[Straggler]:
-    for charge in sorted(charges, key=lambda charge: -charge.wait_ns):
-        usual_ns = median(other.wait_ns for other in charges if other is not charge)
-        if charge.wait_ns > max(usual_ns + _NOTABLE_SHARE * time_ns, _NOTABLE_FACTOR * usual_ns):
-            yield charge
+def _straggler(rank: Rank, charge: _Charge, came_last: int, collectives: int) -> Straggler:
+    by_pass_ns: defaultdict[RankPass, float] = defaultdict(float)
+    for delay in charge.delays:
+        by_pass_ns[delay.late.labelled] += delay.wait_ns
+    worst = max(by_pass_ns, key=by_pass_ns.__getitem__)
+    longest = max((delay for delay in charge.delays if delay.late.labelled == worst), key=lambda delay: delay.wait_ns)
+    return Straggler(
+        rank,
+        came_last,
+        collectives,
+        charge.wait_ns,
+        max(delay.wait_ns for delay in charge.delays),
+        {waiter: wait_ns for waiter, wait_ns in charge.waiters_ns.items() if waiter is not rank},
+        worst,
+        by_pass_ns[worst],
+        longest.late.arrival.layer_id,
+        lateness_of(charge.delays),
+    )

@@ -1,0 +1,148 @@
+"""Who made the others wait at each collective, and where that delay began.
+
+A collective ends on all its ranks together. So the rank in which it is shortest came last, and the others' extra time
+in it is their wait, as far as no other work of theirs covers it. Since the group last met, the late rank had more work
+than the others, or more idle time, or it was itself held up in another group. In that case the delay is followed.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from layertrack.analysis.arrivals import Arrival, Rank, RankPass
+from layertrack.analysis.meetings import Meeting
+
+
+class Way(NamedTuple):
+    """A rank's time from the group's last collective to this one."""
+
+    rank: Rank
+    since: int  # these two are positions in its arrivals
+    at: int
+
+    @property
+    def arrival(self) -> Arrival:
+        return self.rank.arrivals[self.at]
+
+    @property
+    def labelled(self) -> RankPass:
+        at = self.arrival.pass_at
+        assert at is not None  # only those of labelled passes are paired
+        return self.rank.passes[at]
+
+    @property
+    def places(self) -> slice:
+        return slice(self.rank.arrivals[self.since].resumes_at, self.arrival.place)
+
+    @property
+    def work_ns(self) -> int:
+        return sum(self.rank.columns.own_ns[self.places])
+
+    @property
+    def idle_ns(self) -> int:
+        return self.arrival.idle_until_ns - self.rank.arrivals[self.since].idle_until_ns
+
+    @property
+    def held_ns(self) -> int:
+        """In other groups' collectives."""
+        return sum(arrival.own_ns for arrival in self.rank.arrivals[self.since + 1 : self.at])
+
+
+@dataclass(eq=False, slots=True)
+class Delay:
+    group: tuple[int, ...]  # positions in the capture
+    ways: list[Way]
+    last: int  # in the group
+    waits_ns: list[int]
+    is_opening: bool  # the group's first collective, which waits for the last profiler to start
+    began: Delay | None = None  # where a rank was late by its own doing: this one, or an earlier; None if not seen
+
+    @property
+    def late(self) -> Way:
+        return self.ways[self.last]
+
+    @property
+    def others(self) -> list[Way]:
+        return self.ways[: self.last] + self.ways[self.last + 1 :]
+
+    @property
+    def wait_ns(self) -> float:
+        """Of the average other rank."""
+        return sum(self.waits_ns) / (len(self.ways) - 1)
+
+
+def delays_of(ranks: Sequence[Rank], meetings: list[Meeting]) -> list[Delay]:
+    members = {group: sum(1 << rank for rank in group) for group in {meeting.ranks for meeting in meetings}}
+    met_with = [[0] * len(rank.arrivals) for rank in ranks]  # a bit for each rank
+    for group, arrivals in meetings:
+        for rank, at in zip(group, arrivals, strict=True):
+            met_with[rank][at] = members[group]
+    delays = []
+    delay_at: dict[Rank, dict[int, Delay]] = {rank: {} for rank in ranks}
+    for group, arrivals in meetings:
+        ways = [
+            Way(ranks[rank], _last_met(met_with[rank], at, members[group]), at)
+            for rank, at in zip(group, arrivals, strict=True)
+        ]
+        delays.append(_delay(group, ways))
+        for way in ways:
+            delay_at[way.rank][way.at] = delays[-1]
+    sources = {delay: _source(delay, delay_at) for delay in delays}
+    for delay in delays:
+        delay.began = _followed(delay, sources)
+    return delays
+
+
+def _last_met(met_with: list[int], at: int, members: int) -> int:
+    at -= 1
+    while at >= 0 and met_with[at] & members != members:
+        at -= 1
+    return at
+
+
+def _delay(group: tuple[int, ...], ways: list[Way]) -> Delay:
+    arrivals = [way.arrival for way in ways]
+    lengths_ns = [arrival.end_ns - arrival.start_ns for arrival in arrivals]
+    shortest_ns = min(lengths_ns)
+    waits_ns = [min(ns - shortest_ns, arrival.own_ns) for ns, arrival in zip(lengths_ns, arrivals, strict=True)]
+    return Delay(group, ways, lengths_ns.index(shortest_ns), waits_ns, any(way.since < 0 for way in ways))
+
+
+def _source(delay: Delay, delay_at: dict[Rank, dict[int, Delay]]) -> Delay | None:
+    """The collective that held the late rank up, if that explains most of the wait; else the delay itself."""
+    late = delay.late
+    if delay.is_opening or late.since + 1 == late.at:
+        return delay
+    lateness_ns = fmean(way.arrival.length_ns for way in delay.others) - late.arrival.length_ns
+    if 2 * (late.held_ns - fmean(way.held_ns for way in delay.others)) <= lateness_ns:
+        return delay
+    held = list(_held_at(late, delay_at))
+    by_rank_ns = Counter[Rank | None]()
+    for source, time_ns in held:
+        by_rank_ns[source and source.late.rank] += time_ns
+    by_rank_ns[None] -= round(fmean(sum(ns for at, ns in _held_at(way, delay_at) if not at) for way in delay.others))
+    holder = max(by_rank_ns, key=by_rank_ns.__getitem__)
+    if holder is None or holder is late.rank:  # the exchange itself took long: no rank came late to it
+        return None
+    return max((entry for entry in held if entry[0] and entry[0].late.rank is holder), key=lambda entry: entry[1])[0]
+
+
+def _held_at(way: Way, delay_at: dict[Rank, dict[int, Delay]]) -> Iterator[tuple[Delay | None, int]]:
+    for at in range(way.since + 1, way.at):
+        if delay := delay_at[way.rank].get(at):
+            yield delay, next(ns for own, ns in zip(delay.ways, delay.waits_ns, strict=True) if own.rank is way.rank)
+        else:
+            yield None, way.rank.arrivals[at].own_ns
+
+
+def _followed(delay: Delay, sources: dict[Delay, Delay | None]) -> Delay | None:
+    seen = {delay}
+    while (source := sources[delay]) is not delay:
+        if source is None or source in seen:
+            return None
+        seen.add(delay := source)
+    return delay

@@ -1,0 +1,96 @@
+"""What a late rank did while the others were already waiting: its ledger less theirs, between the same collectives."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from heapq import nlargest
+from statistics import fmean
+from typing import NamedTuple, TypeVar
+
+from layertrack.analysis.arrivals import NO_LAYER, Work
+from layertrack.analysis.delays import Delay, Way
+from layertrack.analysis.ledger import Span
+
+# Kernel by kernel, only the longest waits are looked at, against a few of the ranks that waited.
+_MOST_WAITS = 5000
+_MOST_PEERS = 3
+_TELLING_SHARE = 0.25  # of the largest: smaller differences are noise beside it
+_Key = TypeVar("_Key")
+
+
+class Extra(NamedTuple):
+    operator: str  # outside the layers, the stage
+    kernel: str  # the one that differs most
+    share: float  # of the extra kernel time
+    is_in_layers: bool
+
+
+class Lateness(NamedTuple):
+    kernels_ns: float  # how much more than the others' its time on the way to those collectives was
+    idle_ns: float
+    extras: list[Extra]  # the largest first; none if the cause is idle time
+    layer_ids: list[int]  # where the extra time lies, with NO_LAYER for outside them
+    idle_spans: list[Span]  # the stretches that hold the extra idle time; none if the cause is its kernels
+
+    @property
+    def cause(self) -> str:
+        return "idle" if self.idle_ns > self.kernels_ns else "kernels"
+
+
+def lateness_of(delays: list[Delay]) -> Lateness:
+    kernels_ns = sum(delay.late.work_ns - fmean(way.work_ns for way in delay.others) for delay in delays)
+    idles_ns = {delay: delay.late.idle_ns - fmean(way.idle_ns for way in delay.others) for delay in delays}
+    idle_ns = sum(idles_ns.values())
+    longest = nlargest(_MOST_WAITS, delays, key=lambda delay: delay.wait_ns)
+    if idle_ns <= kernels_ns:
+        return Lateness(kernels_ns, idle_ns, *_extra_work(longest), [])
+    by_layer_ns: defaultdict[int, float] = defaultdict(float)
+    for delay in longest:
+        by_layer_ns[delay.late.arrival.layer_id] += idles_ns[delay]
+    ways = [delay.late for delay in _telling({delay: idles_ns[delay] for delay in longest})]
+    spans = [Span(way.rank.arrivals[way.since].end_ns, way.arrival.start_ns) for way in ways]
+    return Lateness(kernels_ns, idle_ns, [], sorted(_telling(by_layer_ns)), sorted(spans))
+
+
+def _extra_work(delays: list[Delay]) -> tuple[list[Extra], list[int]]:
+    extra_ns: defaultdict[tuple[int, Work], float] = defaultdict(float)
+    for sign, ways in [(1.0, [delay.late for delay in delays]), *_peers(delays)]:
+        for key, time_ns in _work_ns(ways).items():
+            extra_ns[key] += sign * time_ns
+    by_layer_ns: defaultdict[int, float] = defaultdict(float)
+    kernels_ns: defaultdict[tuple[str, bool], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for (layer_id, work), time_ns in extra_ns.items():
+        by_layer_ns[layer_id] += time_ns
+        kernels_ns[work.operator, layer_id != NO_LAYER][work.kernel] += time_ns
+    operators_ns = {key: sum(own.values()) for key, own in kernels_ns.items()}
+    total_ns = sum(time_ns for time_ns in operators_ns.values() if time_ns > 0)
+    extras = [
+        Extra(key[0], max(kernels_ns[key], key=kernels_ns[key].__getitem__), operators_ns[key] / total_ns, key[1])
+        for key in _telling(operators_ns)
+    ]
+    # All that lies outside the layers is one entry, and must not make every single layer look small.
+    outside_ns = by_layer_ns.pop(NO_LAYER, 0)
+    where = _telling({True: sum(by_layer_ns.values()), False: outside_ns})
+    return extras, [NO_LAYER] * (False in where) + sorted(_telling(by_layer_ns)) * (True in where)
+
+
+def _peers(delays: list[Delay]) -> list[tuple[float, list[Way]]]:
+    """The delays are of one group, and one rank is last in all."""
+    count = min(len(delays[0].others), _MOST_PEERS)
+    return [(-1 / count, [delay.others[at] for delay in delays]) for at in range(count)]
+
+
+def _work_ns(ways: list[Way]) -> dict[tuple[int, Work], int]:
+    """By layer and work. The ways are of one rank."""
+    columns, times_ns = ways[0].rank.columns, Counter[tuple[int, int]]()
+    for places in (way.places for way in ways):
+        keys = zip(columns.layer_ids[places], columns.work_at[places], strict=True)
+        for key, own_ns in zip(keys, columns.own_ns[places], strict=True):
+            times_ns[key] += own_ns
+    return {(layer_id, columns.works[at]): time_ns for (layer_id, at), time_ns in times_ns.items()}
+
+
+def _telling(times_ns: dict[_Key, float]) -> list[_Key]:
+    """The largest first."""
+    floor_ns = _TELLING_SHARE * max(times_ns.values(), default=0)
+    return sorted((key for key in times_ns if times_ns[key] > max(floor_ns, 0)), key=lambda key: -times_ns[key])

@@ -1,0 +1,204 @@
+"""Which collectives of different ranks are the same one.
+
+Ranks meet within groups: tensor-parallel, data-parallel, the experts'. Two ranks are of one group if their kernels or
+`pg_config` say so, or if their collectives end together. Steps are paired by time, and a step's collectives by count.
+
+    rank 0   ==|--wait--|====|-|====|--wait--|
+    rank 1   =========|-|====|-|===========|-|     ends with rank 0
+    rank 2   ===|-|====|-|=====|-|                 is of another group
+
+On one clock the ends coincide. Where hosts' clocks differ they keep one distance, and that must be steadier than a
+rank is against its own next step: otherwise the same model would seem to meet any other capture of itself.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from operator import attrgetter, sub
+from statistics import fmean, median, median_low
+from typing import NamedTuple
+
+from layertrack.analysis.arrivals import Arrival, Channel, Rank, Visit
+from layertrack.analysis.captures import exchanging
+
+# Ends are together within half the time that the exchange itself takes, plus the timers' jitter and the clocks' drift.
+_JITTER_NS = 2_000
+_DRIFT = 2e-5
+_TOGETHER_SHARE = 0.8  # of a channel's collectives
+_ONE_HOST_NS = 50_000  # the clocks of one host's GPUs differ by less
+_ENOUGH = 24  # collectives, for a median that chance does not move much
+_STEADIER = 0.5  # than chance, with enough collectives
+_FAR_STEADIER = 0.1  # with fewer
+_LAG = 4  # collectives: over several layers, ranks that never meet drift further apart
+_EDGE_STEPS = 24  # where clocks differ, the captures must open within so many steps of one another
+_SAMPLE = 128  # collectives, to judge an offset by
+
+Pair = tuple[int, int]  # positions in two ranks' arrivals
+
+
+class Meeting(NamedTuple):
+    """One collective."""
+
+    ranks: tuple[int, ...]  # positions in the capture
+    arrivals: tuple[int, ...]  # a position in each one's arrivals
+
+
+class Met(NamedTuple):
+    meetings: list[Meeting]
+    lone_channels: list[list[Channel]]  # for each rank, those in which it met no other
+    clocks_ns: list[int]  # how far each rank's clock is ahead of those that it met
+
+
+class _Track(NamedTuple):
+    """One rank's collectives in one channel."""
+
+    rank: int
+    arrivals: list[Arrival]
+    visits: list[Visit]
+
+    def ends_ns(self) -> Iterator[int]:
+        return (self.arrivals[at].end_ns for visit in self.visits for at in visit.arrivals.values())
+
+    def mean_length_ns(self) -> float:
+        return fmean(self.arrivals[at].length_ns for visit in self.visits for at in visit.arrivals.values())
+
+
+def meetings_of(ranks: Sequence[Rank]) -> Met:
+    tracks: defaultdict[tuple[int, Channel], list[_Track]] = defaultdict(list)
+    for world, members in enumerate(exchanging([rank.origin for rank in ranks])):
+        for at in members:
+            for channel, visits in ranks[at].channels.items():
+                tracks[world, channel].append(_Track(at, ranks[at].arrivals, visits))
+    matcher = _Matcher(ranks)
+    met = Met([], [[] for _ in ranks], matcher.clocks_ns)
+    # The busiest channel shows the clocks best, and the others then go by them.
+    for (_, channel), own in sorted(tracks.items(), key=lambda entry: -len(list(entry[1][0].ends_ns()))):
+        own.sort(key=_Track.mean_length_ns)  # the rank that waits least shows how long the exchange itself takes
+        meetings = list(matcher.meetings(channel, own, trusts_names=False))
+        meetings = meetings or list(matcher.meetings(channel, own, trusts_names=True))
+        met.meetings.extend(meetings)
+        paired = {rank for group in {meeting.ranks for meeting in meetings} for rank in group}
+        for track in (track for track in own if track.rank not in paired):
+            met.lone_channels[track.rank].append(channel)
+    return met
+
+
+class _Matcher:
+    def __init__(self, ranks: Sequence[Rank]) -> None:
+        self._ranks = ranks
+        self.clocks_ns = [0] * len(ranks)
+        self._clock_of = list(range(len(ranks)))  # equal for ranks whose clocks have been compared
+
+    def meetings(self, channel: Channel, tracks: list[_Track], *, trusts_names: bool) -> Iterator[Meeting]:
+        """Only those that every rank of the group holds."""
+        while tracks:
+            leader, *others = tracks
+            partners, tracks = {}, []
+            for other in others:
+                first, second = self._ranks[leader.rank], self._ranks[other.rank]
+                is_sure = bool(channel.group) or first.origin.always_meets(second.origin, trusts_names=trusts_names)
+                if first.stacks & second.stacks and (pairs := self._match(leader, other, is_sure=is_sure)):
+                    partners[other.rank] = dict(pairs)
+                else:
+                    tracks.append(other)
+            shared = [at for at in next(iter(partners.values()), ()) if all(at in own for own in partners.values())]
+            group = tuple(sorted((leader.rank, *partners)))
+            for at in shared:
+                yield Meeting(group, tuple(at if rank == leader.rank else partners[rank][at] for rank in group))
+
+    def _match(self, first: _Track, second: _Track, *, is_sure: bool) -> list[Pair]:
+        """`is_sure` is that they are of one group, if they are of one capture."""
+        offset_ns = self.clocks_ns[second.rank] - self.clocks_ns[first.rank]
+        is_known = self._clock_of[first.rank] == self._clock_of[second.rank]
+        are_contemporary = self._ranks[first.rank].origin.gap_ns(self._ranks[second.rank].origin) < 0
+        pairs = list(_pairs(first, second, offset_ns))
+        together = _together(first, second, pairs, offset_ns)
+        if not together and len(pairs) >= _ENOUGH:
+            found_ns = median_low(_distances_ns(first, second, pairs))
+            together = _together(first, second, pairs, found_ns) if abs(found_ns - offset_ns) < _ONE_HOST_NS else []
+        if together:
+            self._set_clock(first.rank, second.rank, offset_ns)
+            return pairs if is_sure else together
+        if not is_known and (steady_ns := _steady_offset_ns(first, second)) is not None:
+            shifted = list(_pairs(first, second, steady_ns))
+            together = _together(first, second, shifted, steady_ns)
+            if together or (is_sure and are_contemporary):
+                self._set_clock(first.rank, second.rank, steady_ns)
+                return shifted if is_sure else together
+        return pairs if is_sure else []
+
+    def _set_clock(self, first: int, second: int, offset_ns: int) -> None:
+        old, new = self._clock_of[second], self._clock_of[first]
+        change_ns = self.clocks_ns[first] + offset_ns - self.clocks_ns[second]
+        for rank in [rank for rank, clock in enumerate(self._clock_of) if clock == old != new]:
+            self._clock_of[rank] = new
+            self.clocks_ns[rank] += change_ns
+
+
+def _pairs(first: _Track, second: _Track, offset_ns: int) -> Iterator[Pair]:
+    """Of the steps that end within half their length of each other."""
+    taken = 0
+    for visit in first.visits:
+        end_ns = visit.end_ns + offset_ns
+        after = bisect_left(second.visits, end_ns, taken, key=attrgetter("end_ns"))
+        near = range(max(after - 1, taken), min(after + 1, len(second.visits)))
+        apart_ns, at = min(((abs(second.visits[at].end_ns - end_ns), at) for at in near), default=(0, None))
+        if at is not None and 2 * apart_ns < min(visit.span_ns, second.visits[at].span_ns):
+            taken = at + 1
+            yield from _by_count(visit, second.visits[at])
+
+
+def _by_count(first: Visit, second: Visit) -> Iterator[Pair]:
+    """After a lost record the counts differ, and nothing is paired. A step that is cut short still has its layers'."""
+    if first.numbered == second.numbered:
+        numbers, shift = range(first.numbered), 0
+    elif len(first.inner) == len(second.inner):
+        numbers, shift = first.inner, second.inner.start - first.inner.start
+    else:
+        return
+    for number, at in first.arrivals.items():
+        if number in numbers and number + shift in second.arrivals:
+            yield at, second.arrivals[number + shift]
+
+
+def _distances_ns(first: _Track, second: _Track, pairs: list[Pair]) -> list[int]:
+    return [second.arrivals[other].end_ns - first.arrivals[own].end_ns for own, other in pairs]
+
+
+def _together(first: _Track, second: _Track, pairs: list[Pair], offset_ns: int) -> list[Pair]:
+    """Those that end together, if nearly all do."""
+    found = []
+    for pair in pairs:
+        own, other = first.arrivals[pair[0]], second.arrivals[pair[1]]
+        drift_ns = _DRIFT * (own.end_ns - first.arrivals[pairs[0][0]].end_ns)
+        if abs(other.end_ns - own.end_ns - offset_ns) <= min(own.length_ns, other.length_ns) / 2 + _JITTER_NS + drift_ns:
+            found.append(pair)
+    return found if len(found) >= _TOGETHER_SHARE * len(pairs) else []
+
+
+def _steady_offset_ns(first: _Track, second: _Track) -> int | None:
+    """The distance between the two clocks, if the collectives' ends show one."""
+    offsets_ns = {
+        other.end_ns - own.end_ns
+        for own_count, other_count in ((2, _EDGE_STEPS), (_EDGE_STEPS, 2))
+        for own in first.visits[:own_count]
+        for other in second.visits[:other_count]
+    }
+    ends_ns = list(islice(first.ends_ns(), _SAMPLE + len(first.visits[0].arrivals)))
+    own_next = ends_ns[len(first.visits[0].arrivals) if len(first.visits) > 1 else 1 :]
+    chance_ns = list(map(sub, own_next, ends_ns))
+    found = []
+    for offset_ns in offsets_ns:
+        distances_ns = _distances_ns(first, second, list(islice(_pairs(first, second, offset_ns), _SAMPLE)))
+        samples = min(len(distances_ns), len(chance_ns))
+        lag, share = (_LAG, _STEADIER) if samples >= _ENOUGH else (1, _FAR_STEADIER)
+        if samples > 2 and (wander_ns := _wander_ns(distances_ns, lag)) <= share * _wander_ns(chance_ns, lag):
+            found.append((wander_ns, -len(distances_ns), abs(offset_ns), median_low(distances_ns[:_ENOUGH])))
+    return min(found)[-1] if found else None
+
+
+def _wander_ns(distances_ns: list[int], lag: int) -> float:
+    return median(map(abs, map(sub, distances_ns[lag:], distances_ns)))
