@@ -20,7 +20,7 @@ from layertrack.analysis.ledger import Ledger
 from layertrack.analysis.measure import Measured
 from layertrack.analysis.own_time import name_of
 from layertrack.evidence.model import Pass
-from layertrack.evidence.names import HAND_OVER, waits_for_ranks
+from layertrack.evidence.names import HAND_OVER, may_send_first, waits_for_ranks
 from layertrack.trace.index import RowId, TraceIndex
 from layertrack.trace.indexer import ODD_EVENT, row_of
 from layertrack.trace.reread import events_holding
@@ -28,8 +28,6 @@ from layertrack.trace.times import to_ns
 
 NO_LAYER = -1
 _GROUP_ARG = "Process Group Ranks"
-# deep_ep::internode_ll::dispatch and combine can each be launched twice: a send, which waits for nobody, and a receive
-_MAY_SEND_FIRST = re.compile(r"internode_ll|low_?latency")
 _TWICE_A_LAYER = 1.5  # on average, since a guide's edge may fall between the two
 
 StatedGroups = Mapping[tuple[RowId, RowId, int], str]  # by a kernel's pid, stream and start
@@ -168,7 +166,7 @@ class _Steps:
         self._starts_ns = [found.start_ns for found in own]
         steps = map(ledger.step_of_pass, passes)
         self.start_of = [step.start_ns if step else found.start_ns for step, found in zip(steps, own, strict=True)]
-        self._stages = [ledger.stage_of[bisect_left(ledger.starts_ns, found.start_ns)] for found in own]
+        self._stages = [ledger.stage_at(bisect_left(ledger.starts_ns, found.start_ns)) for found in own]
 
     def pass_at(self, place: int) -> int | None:
         """Outside the layers a collective goes with a pass of its own step: the one before, if that is its stage."""
@@ -181,16 +179,16 @@ class _Steps:
         step = self._ledger.step_at(time_ns)
         near = [at for at in (before, before + 1) if 0 <= at < len(self.passes)]
         near = [at for at in near if step and self.start_of[at] == step.start_ns]
-        return min(near, key=lambda at: self._stages[at] != self._ledger.stage_of[place], default=None)
+        return min(near, key=lambda at: self._stages[at] != self._ledger.stage_at(place), default=None)
 
 
 def _sends(ledger: Ledger, places: list[int]) -> set[int]:
-    """Where a layer has such a name twice, the first of every two in a step is the send."""
+    """Where a layer has such a name twice, the first of every two in a step is a send, which waits for nobody."""
     by_name: defaultdict[str, list[int]] = defaultdict(list)
     for place in places:
         by_name[ledger.work[place].name].append(place)
     sends = set()
-    for own in (own for name, own in by_name.items() if _MAY_SEND_FIRST.search(name)):
+    for own in (own for name, own in by_name.items() if may_send_first(name)):
         by_step = defaultdict(list)
         for place in own:
             step = ledger.step_of(place)
@@ -212,7 +210,7 @@ def _arrivals(ledger: Ledger, places: list[int], steps: _Steps) -> Iterator[Arri
         yield Arrival(
             min(max(event.start_ns, stream_ends_ns.get(event.stream, 0)), event.end_ns),
             event.end_ns,
-            ledger.own_ns[place],
+            ledger.own_ns[place] + ledger.start_waits_ns.get(place, 0),
             place,
             resumes_at,
             ledger.idle_until(event.start_ns),
@@ -270,13 +268,13 @@ def _slots(ledger: Ledger, arrivals: list[Arrival], inner: range) -> Sequence[tu
     for number, arrival in enumerate(arrivals):
         guide = ledger.guide_of[arrival.place]
         seen[guide] += 1
-        slots.append(("layer", seen[guide]) if guide else (ledger.stage_of[arrival.place], number >= inner.start))
+        slots.append(("layer", seen[guide]) if guide else (ledger.stage_at(arrival.place), number >= inner.start))
     return slots
 
 
 def _columns(ledger: Ledger, figures: Figures, guides: list[Measured], collectives: list[int]) -> Columns:
     own_ns, layer_ids = array("q", ledger.own_ns), array("i", [NO_LAYER]) * len(ledger.work)
-    operators = list(ledger.stage_of)
+    operators = list(map(ledger.stage_at, range(len(ledger.work))))
     for place in collectives:
         own_ns[place] = 0
     for row in guides:
@@ -294,7 +292,7 @@ def _columns(ledger: Ledger, figures: Figures, guides: list[Measured], collectiv
 
 def _compute_ns(guides: list[Measured], shared: set[str]) -> dict[LayerKey, float]:
     is_local = {
-        make_up: [is_kernel and name not in shared for name, is_kernel in zip(make_up.names, make_up.is_kernel)]
+        make_up: [is_kernel and name not in shared for name, is_kernel in zip(make_up.names, make_up.is_kernel, strict=True)]
         for make_up in {row.make_up for row in guides}
     }
     times_ns = defaultdict(list)

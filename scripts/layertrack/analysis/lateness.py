@@ -7,8 +7,9 @@ from heapq import nlargest
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
-from layertrack.analysis.arrivals import NO_LAYER, Work
+from layertrack.analysis.arrivals import NO_LAYER, Rank, Work
 from layertrack.analysis.delays import Delay, Way
+from layertrack.analysis.idle import Cause, Idle
 from layertrack.analysis.ledger import Span
 
 # Kernel by kernel, only the longest waits are looked at, against a few of the ranks that waited.
@@ -30,7 +31,8 @@ class Lateness(NamedTuple):
     idle_ns: float
     extras: list[Extra]  # the largest first; none if the cause is idle time
     layer_ids: list[int]  # where the extra time lies, with NO_LAYER for outside them
-    idle_spans: list[Span]  # the stretches that hold the extra idle time; none if the cause is its kernels
+    # Where the cause is idle time: the stretches that hold it, and a peer's if that idles in them too.
+    idle_spans: dict[Rank, list[Span]]
 
     @property
     def cause(self) -> str:
@@ -43,13 +45,29 @@ def lateness_of(delays: list[Delay]) -> Lateness:
     idle_ns = sum(idles_ns.values())
     longest = nlargest(_MOST_WAITS, delays, key=lambda delay: delay.wait_ns)
     if idle_ns <= kernels_ns:
-        return Lateness(kernels_ns, idle_ns, *_extra_work(longest), [])
+        return Lateness(kernels_ns, idle_ns, *_extra_work(longest), {})
     by_layer_ns: defaultdict[int, float] = defaultdict(float)
     for delay in longest:
         by_layer_ns[delay.late.arrival.layer_id] += idles_ns[delay]
-    ways = [delay.late for delay in _telling({delay: idles_ns[delay] for delay in longest})]
-    spans = [Span(way.rank.arrivals[way.since].end_ns, way.arrival.start_ns) for way in ways]
-    return Lateness(kernels_ns, idle_ns, [], sorted(_telling(by_layer_ns)), sorted(spans))
+    idlest = _telling({delay: idles_ns[delay] for delay in longest})
+    sides = [[delay.late for delay in idlest], [delay.others[0] for delay in idlest]]
+    floor_ns = _TELLING_SHARE * sum(way.idle_ns for way in sides[0])
+    spans = {
+        ways[0].rank: sorted(Span(way.rank.arrivals[way.since].end_ns, way.arrival.start_ns) for way in ways)
+        for ways in sides
+        if sum(way.idle_ns for way in ways) > floor_ns
+    }
+    return Lateness(kernels_ns, idle_ns, [], sorted(_telling(by_layer_ns)), spans)
+
+
+def host_cause(late: Idle, peer: Idle | None) -> Cause | None:
+    """What the late rank's host spent its extra idle time in."""
+    if peer is None:
+        named = [*late.causes[:1], *filter(None, [late.within])]
+    else:
+        usual_ns = {cause.name: cause.idle_ns for cause in peer.causes}
+        named = [cause._replace(idle_ns=cause.idle_ns - usual_ns.get(cause.name, 0)) for cause in late.causes]
+    return max(named, key=lambda cause: cause.idle_ns, default=None)
 
 
 def _extra_work(delays: list[Delay]) -> tuple[list[Extra], list[int]]:

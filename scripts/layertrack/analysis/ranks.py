@@ -15,6 +15,7 @@ from layertrack.analysis.delays import Delay, delays_of
 from layertrack.analysis.lateness import Lateness, lateness_of
 from layertrack.analysis.meetings import Met, meetings_of
 
+LATE, NONE_LATE, UNKNOWN = "late", "none", "unknown"
 # Some rank is always last. It is a straggler if it costs the others this share of a pass more than the usual rank does,
 _NOTABLE_SHARE = 0.02
 # and this many times as much: where the ranks take turns, as with unevenly loaded experts, none is to blame.
@@ -26,7 +27,6 @@ _NOTABLE_OPENING_NS = 10**6  # profilers start further apart than this
 @dataclass(frozen=True, eq=False)
 class Straggler:
     rank: Rank
-    came_last: int
     collectives: int  # in which it took part
     wait_ns: float  # of the average other rank of its group, in all the passes together
     longest_wait_ns: float
@@ -51,6 +51,10 @@ class Waits:
     pass_ns: float  # the mean, from L0 to the last layer
     wait_ns: float  # for whichever rank came last, at all the collectives together
     caused_ns: dict[Rank, Counter[int]]  # the wait that began at each rank, by the collective's layer
+    layer_ids: list[int]
+    cost_ns: dict[Rank, float]  # the wait for each rank, late or not
+    waited_ns: Counter[Rank]
+    came_last: Counter[Rank]
     stragglers: list[Straggler]
     held_up: list[Rank]  # they come late from collectives whose other ranks are not seen
 
@@ -76,11 +80,15 @@ class Capture:
     unpaired: list[Rank]  # they spend notable time in collectives that match no other rank's
     opening_wait_ns: int  # 0 unless it stands out
     clocks_ns: dict[Rank, int]  # those that are further off than hosts' clocks should be
+    may_lack_ranks: bool  # nothing gives its size, and some of the folder's traces are not compared
 
     @property
-    def is_all_seen(self) -> bool:
-        """Only then does it mean anything that nobody is late."""
-        return bool(self.waits) and not (self.missing or self.unpaired or any(own.held_up for own in self.waits))
+    def verdict(self) -> str:
+        """That nobody is late means something only where every rank and every wait was seen."""
+        if self.stragglers():
+            return LATE
+        is_open = self.missing or self.may_lack_ranks or self.unpaired or any(own.held_up for own in self.waits)
+        return NONE_LATE if self.waits and not is_open else UNKNOWN
 
     def stragglers(self) -> list[tuple[Waits, Straggler]]:
         """The worst first."""
@@ -96,16 +104,27 @@ class RankComparison(NamedTuple):
         found = [pair for capture in self.captures for pair in capture.stragglers()]
         return sorted(found, key=lambda pair: -pair[1].wait_ns)
 
+    def waits(self) -> list[Waits]:
+        """The worst first."""
+        found = (waits for capture in self.captures for waits in capture.waits)
+        return sorted(found, key=lambda waits: (-sum(late.wait_ns for late in waits.stragglers), -waits.wait_ns))
 
-def compare_ranks(given: Sequence[Rank]) -> RankComparison:
+    @property
+    def verdict(self) -> str:
+        verdicts = {capture.verdict for capture in self.captures if len(capture.ranks) > 1}
+        return LATE if LATE in verdicts else NONE_LATE if verdicts == {NONE_LATE} else UNKNOWN
+
+
+def compare_ranks(given: Sequence[Rank], *, are_all_read: bool = True) -> RankComparison:
     copies = copies_among([rank.origin for rank in given])
     ranks = [rank for at, rank in enumerate(given) if at not in copies]
     alike = [[ranks[at] for at in capture] for capture in captures_among([rank.origin for rank in ranks])]
-    captures = sorted((capture for own in alike for capture in _captures(own)), key=lambda own: -len(own.ranks))
+    captures = [capture for own in alike for capture in _captures(own, are_all_read)]
+    captures.sort(key=lambda own: -len(own.ranks))
     return RankComparison(captures, {given[copy]: given[original] for copy, original in copies.items()})
 
 
-def _captures(ranks: list[Rank]) -> Iterator[Capture]:
+def _captures(ranks: list[Rank], are_all_read: bool) -> Iterator[Capture]:
     """A file that an earlier capture left behind has a name like the others', but neither meets nor overlaps them."""
     met = meetings_of(ranks)
     delays = delays_of(ranks, met.meetings)
@@ -113,7 +132,7 @@ def _captures(ranks: list[Rank]) -> Iterator[Capture]:
     pairs = combinations(range(len(ranks)), 2)
     at_one_time = (pair for pair in pairs if ranks[pair[0]].origin.gap_ns(ranks[pair[1]].origin) < CLOCK_SLACK_NS)
     for members in _joined([*groups, *at_one_time, *((at,) for at in range(len(ranks)))]):
-        yield _capture(ranks, members, met, [delay for delay in delays if delay.group[0] in members])
+        yield _capture(ranks, members, met, [delay for delay in delays if delay.group[0] in members], are_all_read)
 
 
 def _joined(groups: Iterable[Sequence[int]]) -> list[set[int]]:
@@ -128,7 +147,7 @@ def _joined(groups: Iterable[Sequence[int]]) -> list[set[int]]:
     return [whole for member, whole in sorted(whole_of.items()) if member == min(whole)]
 
 
-def _capture(named_alike: list[Rank], members: set[int], met: Met, delays: list[Delay]) -> Capture:
+def _capture(named_alike: list[Rank], members: set[int], met: Met, delays: list[Delay], are_all_read: bool) -> Capture:
     ranks = [named_alike[at] for at in sorted(members)]
     origins = [rank.origin for rank in ranks]
     joined = _joined({delay.group for delay in delays})
@@ -153,6 +172,7 @@ def _capture(named_alike: list[Rank], members: set[int], met: Met, delays: list[
         [named_alike[at] for at in sorted(members) if named_alike[at] not in alone and _is_unpaired(named_alike, at, met)],
         opening_ns if opening_ns > max(_NOTABLE_OPENING_NS, _NOTABLE_FACTOR * later_ns) else 0,
         {rank: ahead_ns for rank, ahead_ns in clocks_ns.items() if abs(ahead_ns) > CLOCK_SLACK_NS},
+        not are_all_read and origins[0].world_size is None,
     )
 
 
@@ -226,8 +246,7 @@ def _waits(key: tuple[str, str, str], delays: list[Delay], opening_ns: Counter[t
     for rank, charge in sorted(charges.items(), key=lambda entry: -entry[1].wait_ns):
         usual_ns = median(other.wait_ns for other in charges.values() if other is not charge)
         if charge.wait_ns > max(usual_ns + notable_ns, _NOTABLE_FACTOR * usual_ns):
-            came_last = sum(delay.late.rank is rank and delay.wait_ns > 0 for delay in delays)
-            stragglers.append(_straggler(rank, charge, came_last, taken[rank]))
+            stragglers.append(_straggler(rank, charge, taken[rank]))
     return Waits(
         ranks,
         [groups[group] for group in sorted(groups, key=lambda group: (len(group), group[1] - group[0], group))],
@@ -237,6 +256,10 @@ def _waits(key: tuple[str, str, str], delays: list[Delay], opening_ns: Counter[t
         pass_ns,
         sum(delay.wait_ns * len(delay.ways) for delay in delays) / len(ranks),
         caused_ns,
+        sorted({layer.layer_id for rank in ranks for layer in rank.compute_ns if layer[:2] == key[:2]}),
+        {rank: charge.wait_ns for rank, charge in charges.items()},
+        sum((charge.waiters_ns for charge in charges.values()), Counter()),
+        Counter(delay.late.rank for delay in delays if delay.wait_ns),
         stragglers,
         [rank for rank, wait_ns in unseen_ns.items() if wait_ns > notable_ns],
     )
@@ -265,7 +288,7 @@ class _Charge(NamedTuple):
         return cls(delays, fmean(waiters_ns[way.rank] for way in delays[0].others) if delays else 0, waiters_ns)
 
 
-def _straggler(rank: Rank, charge: _Charge, came_last: int, collectives: int) -> Straggler:
+def _straggler(rank: Rank, charge: _Charge, collectives: int) -> Straggler:
     by_pass_ns: defaultdict[RankPass, float] = defaultdict(float)
     for delay in charge.delays:
         by_pass_ns[delay.late.labelled] += delay.wait_ns
@@ -273,7 +296,6 @@ def _straggler(rank: Rank, charge: _Charge, came_last: int, collectives: int) ->
     longest = max((delay for delay in charge.delays if delay.late.labelled == worst), key=lambda delay: delay.wait_ns)
     return Straggler(
         rank,
-        came_last,
         collectives,
         charge.wait_ns,
         max(delay.wait_ns for delay in charge.delays),

@@ -16,22 +16,29 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from layertrack.analysis.ranks import compare_ranks
 from layertrack.cli.console import as_error, complain, stop_cleanly_on_signals
 from layertrack.cli.flags import made_folder
-from layertrack.cli.folder_files import candidates, counterpart, is_own_output, may_be_a_trace, subfolders_with_traces
-from layertrack.cli.job import Outcome, default_name
+from layertrack.cli.folder_answer import Found, answer_folder, overview_paths
+from layertrack.cli.folder_files import (
+    candidates,
+    counterpart,
+    is_own_output,
+    may_be_a_trace,
+    packed,
+    subfolders_with_traces,
+)
+from layertrack.cli.job import Outcome, Told, default_name
 from layertrack.cli.label import label_with_ranks
-from layertrack.cli.outputs import TABLE_FLAGS
+from layertrack.cli.outputs import TABLE_FLAGS, require_free_names
 from layertrack.errors import LayerTrackError, NotAWorkerTrace
 from layertrack.evidence.config.stacks import stated_depths
+from layertrack.evidence.numbering import require_one_later_stage
 from layertrack.evidence.pipeline import stage_in_name
-from layertrack.evidence.stages import require_one_later_stage
-from layertrack.report.folder import MOST_TRACES, TraceResult, detail_lines, folder_lines, subfolder_line, trace_entry
-from layertrack.report.ranks import rank_keys, rank_lines
+from layertrack.report.folder import MOST_TRACES, TraceResult, packed_caveat, subfolder_line
 from layertrack.report.words import counted
 
 _MOST_PROCESSES = 8  # each holds one trace's index
+_Done = tuple[TraceResult, Told | None]
 
 
 def label_folder(options: argparse.Namespace) -> Outcome:
@@ -39,7 +46,9 @@ def label_folder(options: argparse.Namespace) -> Outcome:
     inputs = {path.resolve() for path in (options.reference_trace, options.compare) if path}
     if (base := options.compare) and not base.exists():
         raise LayerTrackError(f"{base} (--compare) does not exist. Check the path.")
-    traces = [path for path in candidates(options.trace) if path.resolve() not in inputs]
+    require_free_names(overview_paths(options), options)
+    archives = packed(options.trace)
+    traces = [path for path in candidates(options.trace) if path.resolve() not in inputs and path not in archives]
     stages = [stage_in_name(path.name) for path in traces]
     if options.first_layer is not None:
         require_one_later_stage(stages, "Label each stage's traces by themselves.")
@@ -49,22 +58,25 @@ def label_folder(options: argparse.Namespace) -> Outcome:
     subfolders = [options.trace / own for own in subfolders_with_traces(options.trace)]
     with nullcontext() if options.check else made_folder(folder):
         jobs = [_options_for(path, tag, folder, options) for path, tag in zip(traces, _tags(traces), strict=True)]
-        by_name = {result.name: result for result in _in_parallel(jobs, beside_later_stage=any(stages))}
-    results = [by_name[path.name] for path in traces]
-    _require_a_worker_trace(options.trace, results, subfolders)
-    outcome = _outcome(results, folder, options)
+        by_name = {done[0].name: done for done in _in_parallel(jobs, beside_later_stage=any(stages))}
+    results = [by_name[path.name][0] for path in traces]
+    _require_a_worker_trace(options.trace, results, archives, subfolders)
+    _complain_once_for_each_cause([result for result in results if result.exit_code])
+    notes = [subfolder_line(subfolders)] if subfolders else []
     if options.first_layer and 0 in stages and any(stages):
-        outcome.lines.append("The first pipeline stage keeps its numbers from L0; --first-layer is the later one's.")
-    outcome.lines += [subfolder_line(subfolders)] if subfolders else []
+        notes.append("The first pipeline stage keeps its numbers from L0; --first-layer is the later one's.")
+    told = {name: own for name, (_, own) in by_name.items() if own}
+    outcome = answer_folder(Found(results, told, archives, notes), folder, options)
     outcome.summary["subfolders"] = [str(path) for path in subfolders]
     return outcome
 
 
-def _require_a_worker_trace(folder: Path, results: list[TraceResult], subfolders: list[Path]) -> None:
+def _require_a_worker_trace(folder: Path, results: list[TraceResult], archives: list[Path], subfolders: list[Path]) -> None:
     if any(result.is_worker_trace for result in results):
         return
     lines = [f"{folder} holds no worker trace (.json or .json.gz). Pass the ranks' folder."]
     lines += [f"  {' '.join(result.message)}" for result in results[:4]]
+    lines += [packed_caveat(archives).sentence] if archives else []
     lines += [subfolder_line(subfolders)] if subfolders else []
     raise LayerTrackError(lines, {"subfolders": [str(path) for path in subfolders]})
 
@@ -86,7 +98,7 @@ def _options_for(trace: Path, tag: str, folder: Path, options: argparse.Namespac
     return own
 
 
-def _in_parallel(jobs: list[argparse.Namespace], *, beside_later_stage: bool) -> Iterator[TraceResult]:
+def _in_parallel(jobs: list[argparse.Namespace], *, beside_later_stage: bool) -> Iterator[_Done]:
     """One process for each trace, so that one that is killed for its memory takes no other with it."""
     context = multiprocessing.get_context("spawn")
     waiting = jobs[::-1]
@@ -126,39 +138,22 @@ def _label_one(options: argparse.Namespace, beside_later_stage: bool, sender: Co
             sender.send(_failure(options.trace, as_error(cause)))
 
 
-def _labelled(options: argparse.Namespace, beside_later_stage: bool) -> TraceResult:
+def _labelled(options: argparse.Namespace, beside_later_stage: bool) -> _Done:
     name = options.trace.name
     if is_own_output(options.trace):
-        return TraceResult(name, "skipped", message=(f"{name} is an output of this tool.",), is_own_output=True)
+        return TraceResult(name, "skipped", message=(f"{name} is an output of this tool.",), is_own_output=True), None
     if (base := options.compare) and base.is_dir() and may_be_a_trace(options.trace):
         options.compare = counterpart(options.trace, base)
     outcome, ranks = label_with_ranks(options, in_folder=True, beside_later_stage=beside_later_stage)
     named = (replace(rank, name=f"{name} {rank.name}" if len(outcome.summary["gpus"]) > 1 else name) for rank in ranks)
-    return TraceResult(
-        name, outcome.summary["status"], summary=outcome.summary, lines=tuple(outcome.lines), ranks=tuple(named)
-    )
+    summary, lines = outcome.summary, tuple(outcome.lines)
+    return TraceResult(name, summary["status"], summary=summary, lines=lines, ranks=tuple(named)), outcome.told
 
 
-def _failure(trace: Path, error: LayerTrackError) -> TraceResult:
+def _failure(trace: Path, error: LayerTrackError) -> _Done:
     if isinstance(error, NotAWorkerTrace) and trace.stat().st_size > 0:  # an empty file is a rank that died
-        return TraceResult(trace.name, "skipped", message=tuple(error.lines))
-    return TraceResult(trace.name, error.status, error.exit_code, tuple(error.lines))
-
-
-def _outcome(results: list[TraceResult], folder: Path, options: argparse.Namespace) -> Outcome:
-    failed = [result for result in results if result.exit_code]
-    _complain_once_for_each_cause(failed)
-    compared = compare_ranks([rank for result in results for rank in result.ranks])
-    verb = "Would label" if options.check else "Measured" if options.tables_only else "Labelled"
-    lines = [*folder_lines(results, verb), *rank_lines(compared)]
-    done = [result for result in results if result.summary]
-    if done and (options.breakdown or options.compare):
-        lines += detail_lines(done, compared)
-    if done and not options.check:
-        lines += _written_lines(done[0], folder, options)
-    worst = min(failed, key=lambda result: result.exit_code) if failed else done[0]
-    entries = [trace_entry(result) for result in results if not result.is_own_output]
-    return Outcome(lines, {"status": worst.status, "traces": entries, **rank_keys(compared)}, worst.exit_code)
+        return TraceResult(trace.name, "skipped", message=tuple(error.lines)), None
+    return TraceResult(trace.name, error.status, error.exit_code, tuple(error.lines)), None
 
 
 def _complain_once_for_each_cause(failed: list[TraceResult]) -> None:
@@ -169,11 +164,3 @@ def _complain_once_for_each_cause(failed: list[TraceResult]) -> None:
     for (status, first, *rest), (name, *others) in list(names.items())[:MOST_TRACES]:
         also = f" and {counted(len(others), 'more trace')}" if others else ""
         complain([f"{status.capitalize()}: {name}{also}: {first}", *rest])
-
-
-def _written_lines(first: TraceResult, folder: Path, options: argparse.Namespace) -> list[str]:
-    views = f"Wrote each view and its report to {folder}. Every self-check passed; the sources are unchanged."
-    tables = [first.summary[flag] for flag in TABLE_FLAGS if first.summary and flag in first.summary]
-    lines = [views] * (not options.tables_only)
-    lines += [f"Wrote {', '.join(tables)}, and the like for each other rank."] * bool(tables)
-    return lines or ["Nothing was written (--tables-only)."]

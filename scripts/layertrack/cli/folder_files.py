@@ -16,6 +16,7 @@ from layertrack.trace.sniff import is_own_report, opens_like_a_trace
 from layertrack.trace.source import plain_chunks
 
 _CANDIDATE = re.compile(r"(?i)^(?!\.).*\.(?:json|gz)$", re.DOTALL)
+_PACKED = re.compile(r"(?i)^(?!\.)(.*?)\.(?:zip|7z|rar|tar|tgz|tar\.\w+|zstd?|bz2|xz|lz4)$", re.DOTALL)
 # A look below the folder is only a hint, so it stays small even in a home folder.
 _DEEPEST_SUBFOLDER = 3
 _MOST_SUBFOLDERS = 200
@@ -25,6 +26,12 @@ _HEAD_CHUNKS = 4  # some tools put long metadata ahead of the events
 
 def candidates(folder: Path) -> list[Path]:
     return _in_order(path for path in folder.iterdir() if _CANDIDATE.match(path.name) and path.is_file())
+
+
+def packed(folder: Path) -> list[Path]:
+    """Archives that may hold ranks, unless they have been unpacked beside themselves."""
+    matches = filter(None, (_PACKED.match(path.name) for path in folder.iterdir() if path.is_file()))
+    return _in_order(folder / match[0] for match in matches if not (match[1] and (folder / match[1]).is_file()))
 
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
 
-from layertrack.evidence.request import Decision, Request
+from layertrack.evidence.request import Request
 from layertrack.report.blocks import Sentence, Topic
 from layertrack.report.result import Result
-
-if TYPE_CHECKING:
-    from layertrack.analysis.arrivals import Rank
 
 
 def operator_topics(result: Result, options: argparse.Namespace) -> list[Topic]:
@@ -29,16 +25,3 @@ def comparison_topic(result: Result, request: Request, options: argparse.Namespa
     comparison = compare(Run(names[0], base.trace, base.figures), Run(names[1], result.trace, result.figures))
     said = list(map(Sentence, comparison_lines(comparison)))
     return Topic("What changed", said[:1], said[1:], keys=comparison_keys(comparison)), 0
-
-
-def rank_topic(
-    result: Result, decision: Decision, options: argparse.Namespace, *, in_folder: bool
-) -> tuple[Topic, list[Rank]]:
-    from layertrack.analysis.arrivals import ranks_of
-    from layertrack.analysis.ranks import compare_ranks
-    from layertrack.report.ranks import rank_keys, rank_lines
-
-    is_alone = len(result.trace.gpus) < 2 and not in_folder
-    ranks = [] if is_alone else ranks_of(result.trace, decision, options.communication_regex)
-    compared = compare_ranks(ranks)
-    return Topic("The GPUs compared", brief=list(map(Sentence, rank_lines(compared))), keys=rank_keys(compared)), ranks

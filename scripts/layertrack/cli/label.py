@@ -6,10 +6,11 @@ import argparse
 from typing import TYPE_CHECKING, NamedTuple
 
 from layertrack.cli.console import Progress, say_lines
-from layertrack.cli.interim import comparison_topic, operator_topics, rank_topic
+from layertrack.cli.interim import comparison_topic, operator_topics
 from layertrack.cli.job import Outcome, Told, about, head_start, open_trace, require_file, require_worker_trace
 from layertrack.cli.measure import measure, step_topics
 from layertrack.cli.outputs import output_paths, require_free_names, write_outputs
+from layertrack.cli.ranks import rank_topic
 from layertrack.cli.request import depths_of, request_for
 from layertrack.errors import NotAWorkerTrace, Refusal
 from layertrack.evidence.request import Decision, Request
@@ -94,7 +95,7 @@ def _examine(index: TraceIndex, request: Request, options: argparse.Namespace) -
             raise _refusal(index, request, decision, options)
     result, exit_code = _result(index, request, decision, options), 0
     times = options.breakdown or not options.compare
-    between_ranks, ranks = rank_topic(result, decision, options, in_folder=request.in_folder)
+    between_ranks, ranks = rank_topic(result, options, in_folder=request.in_folder)
     topics = [*(topic._replace(is_minor=not times) for topic in _step_topics(result, options)), between_ranks]
     if options.compare:
         comparison, exit_code = comparison_topic(result, request, options)

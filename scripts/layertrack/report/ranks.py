@@ -1,136 +1,282 @@
-"""The comparison of ranks, as JSON and in words."""
+"""The comparison of ranks in words: for a whole capture, and for each rank's own page."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 
-from layertrack.analysis.ranks import RankComparison, SlowestRank, Straggler, Waits
+from layertrack.analysis.arrivals import NO_LAYER, Rank
+from layertrack.analysis.captures import Missing
+from layertrack.analysis.idle import Cause
+from layertrack.analysis.ranks import NONE_LATE, UNKNOWN, Capture, RankComparison, SlowestRank, Straggler, Waits
 from layertrack.evidence.model import UNKNOWN_PHASE
-from layertrack.report.document import Report
-from layertrack.report.words import duration, us
+from layertrack.kernel_names import short_names
+from layertrack.report.blocks import Block, Caveat, Grid, Heading, Report, Sentence, Table, Topic
+from layertrack.report.rank_keys import rank_keys, worst_place
+from layertrack.report.steps import cause_clause
+from layertrack.report.words import counted, lasting, percent, ranges
 
 _NOTABLE_RATIO = 1.05
+_WAITS_TOO = 0.1  # of the usual wait for a straggler
 _MOST_PHASES = 4
 _MOST_LINES = 3
+_MOST_NAMES = 4
+_METHOD = (
+    "A collective ends on all its ranks together, so the rank in which it is shortest came last. The others' extra "
+    "time in it is their wait, unless other work covers it. A delay is followed across groups to where it began."
+)
 
 
-def rank_keys(compared: RankComparison) -> Report:
-    stragglers = [(waits, straggler) for waits in compared.waits for straggler in waits.stragglers]
-    return {
-        "stragglers": [_straggler(*pair) for pair in sorted(stragglers, key=lambda pair: -pair[1].wait_ns)],
-        "collective_waits": [_phase(waits) | _wait(waits, waits.wait_ns) for waits in _worst_first(compared)],
-        "slowest_ranks": [_slowest(slowest) for slowest in compared.slowest],
-        "ranks_not_compared": [{"rank": rank, "reason": reason} for rank, reason in _not_compared(compared)],
-    }
+class RankWords:
+    def __init__(self, compared: RankComparison, causes: Mapping[Straggler, Cause]) -> None:
+        self._compared, self._causes = compared, causes
+        self._ranks = [*(rank for capture in compared.captures for rank in capture.ranks), *compared.copies]
+        tags = Counter(rank.origin.tag for rank in self._ranks if rank not in compared.copies)
+        self._names = {
+            rank: rank.origin.tag if rank.origin.tag and tags[rank.origin.tag] == 1 else rank.name
+            for rank in self._ranks
+        } | {copy: copy.name for copy in compared.copies}
 
-
-def _worst_first(compared: RankComparison) -> list[Waits]:
-    return sorted(compared.waits, key=lambda waits: (-sum(s.wait_ns for s in waits.stragglers), -waits.wait_ns))
-
-
-def _phase(waits: Waits) -> Report:
-    return {
-        "phase": waits.phase,
-        "stack": waits.stack,
-        "direction": waits.direction,
-        "ranks": list(waits.ranks),
-        "passes": waits.passes,
-        "collectives": waits.collectives,
-        "pass_us": us(waits.pass_ns),
-    }
-
-
-def _wait(waits: Waits, wait_ns: float) -> Report:
-    return {"wait_us_per_pass": us(wait_ns / waits.passes)}
-
-
-def _straggler(waits: Waits, straggler: Straggler) -> Report:
-    return {
-        "rank": straggler.rank,
-        "cause": straggler.cause,
-        "came_last": straggler.came_last,
-        "last_share": round(straggler.came_last / waits.collectives, 3),
-        **_wait(waits, straggler.wait_ns),
-        "longest_wait_us": us(straggler.longest_wait_ns),
-        "extra_kernel_us_per_pass": us(straggler.kernels_ns / waits.passes),
-        "extra_idle_us_per_pass": us(straggler.idle_ns / waits.passes),
-        **_phase(waits),
-    }
-
-
-def _slowest(slowest: SlowestRank) -> Report:
-    return {
-        **slowest.layer._asdict(),
-        "slowest_rank": slowest.rank,
-        "compute_us": us(slowest.compute_ns),
-        "other_ranks_us": us(slowest.others_ns),
-        "ratio": round(slowest.ratio, 2),
-    }
-
-
-def _not_compared(compared: RankComparison) -> list[tuple[str, str]]:
-    copies = [(copy, f"it is a copy of {original}") for copy, original in compared.copies]
-    return copies + [(rank, "no other rank of its capture and pipeline stage is here") for rank in compared.alone]
-
-
-def rank_lines(compared: RankComparison) -> list[str]:
-    lines = [line for waits in _worst_first(compared)[:_MOST_PHASES] for line in _wait_lines(waits)]
-    if (more := len(compared.waits) - _MOST_PHASES) > 0:
-        lines.append(f"({more} more phases or captures; --json lists them all.)")
-    if compared.slowest and not compared.waits:
-        lines.append(
-            "The ranks share no collective in their labelled passes, so it is not known who waits for whom. "
-            "--communication-regex names an exchange that was not recognised."
+    def topic(self, pages: Mapping[str, str] | None = None) -> Topic:
+        """`pages` names, for each trace, the file that its ranks link to."""
+        compared, waits = self._compared, self._compared.waits()
+        links = {self._names[rank]: pages[rank.origin.file] for rank in self._ranks} if pages else {}
+        worst = [late for _, late in compared.stragglers()[:1]]
+        slowest = list(self._slowest([row for capture in compared.captures for row in capture.slowest]))
+        others = [self._late(*pair) for pair in compared.stragglers()[1 : 1 + _MOST_LINES]]
+        more = len(compared.stragglers()) - 1 - _MOST_LINES
+        rest = [Sentence(f"({counted(more, 'more late rank')} or phases; --json lists them all.)")] * (more > 0)
+        whys = [self._why(*pair)._replace(style="item") for pair in compared.stragglers()[1 : 1 + _MOST_LINES]]
+        brief = [*(one for pair in zip(others, whys, strict=True) for one in pair), *rest]
+        tables = [block for own in waits[:_MOST_PHASES] for block in self._phase_blocks(own, links)]
+        return Topic(
+            "Who waits for whom",
+            lead=self._lead(compared),
+            brief=[*brief, *slowest[: 0 if worst else None]],
+            full=[*brief, *tables, *slowest],
+            method=[Sentence(_METHOD, style="aside")] * bool(waits),
+            caveats=[*(one for capture in compared.captures for one in self._caveats(capture)), *self._apart()],
+            keys=rank_keys(compared, self._causes) | self._not_compared_keys(),
         )
-    lines += _slowest_lines(compared.slowest)
-    left = _not_compared(compared)
-    lines += [f"Not compared: {rank}: {reason}." for rank, reason in left[:_MOST_LINES]]
-    return lines + [f"({len(left) - _MOST_LINES} more; --json lists them all.)"] * (len(left) > _MOST_LINES)
+
+    def topic_for(self, file: str, views: Mapping[str, str | None]) -> Topic | None:
+        """For one trace's own files. `views` names each trace's view, where one was written."""
+        own = [self._compared.copies.get(rank, rank) for rank in self._ranks if rank.origin.file == file]
+        capture = next((capture for capture in self._compared.captures if own and own[0] in capture.ranks), None)
+        if not capture:
+            return None
+        compared = RankComparison([capture], {})
+        awaited = [pair for pair in capture.stragglers() if len(own) == 1 and _waits_for(own[0], pair[1])]
+        is_late = any(late.rank in own for _, late in capture.stragglers())
+        waiting = [self._waiting(own[0], *awaited[0])] if awaited else []
+        lead = waiting if waiting and not is_late else [*self._lead(compared, own), *waiting]
+        keys = rank_keys(compared, self._causes) | self._not_compared_keys()
+        keys["stragglers"] = None if capture.verdict == UNKNOWN else keys["stragglers"]
+        late = [late for _, late in capture.stragglers()[:1]]
+        keys["capture"] = {
+            "rank": self._names[own[0]] if len(own) == 1 and own[0].origin.file == file else file,
+            "verdict": capture.verdict,
+            "sentence": " ".join(sentence.text for sentence in lead),
+            "waits_for": list(dict.fromkeys(straggler.rank.origin.file for _, straggler in awaited)),
+            "late": self._place(late[0], views) if late else None,
+        }
+        # A sentence's pass is one of the late rank's, and means nothing in another's view.
+        lead = [sentence if is_late else sentence._replace(pass_index=None, layer_id=None) for sentence in lead]
+        return Topic("Among the ranks", lead, caveats=list(self._caveats(capture, of_start=False)), keys=keys)
+
+    def _place(self, straggler: Straggler, views: Mapping[str, str | None]) -> Report:
+        file = straggler.rank.origin.file
+        files = {"source_file": file, "output_file": views[file]}
+        return {"rank": self._names[straggler.rank], **files, **worst_place(straggler)}
+
+    def _lead(self, compared: RankComparison, own: Sequence[Rank] = ()) -> list[Sentence]:
+        if stragglers := compared.stragglers():
+            worst = next((pair for pair in stragglers if pair[1].rank in own), stragglers[0])
+            return [self._late(*worst), self._why(*worst)]
+        captures = [capture for capture in compared.captures if len(capture.ranks) > 1]
+        if compared.verdict == NONE_LATE:
+            waits, count = compared.waits()[0], sum(len(capture.ranks) for capture in captures)
+            wait = f"{lasting(waits.wait_ns / waits.passes)} in a {_passes(waits)} of {lasting(waits.pass_ns)}"
+            return [Sentence(f"No straggler among these {count} ranks: a rank waits {wait} for whichever comes last.")]
+        reasons = [_why_unknown(capture) for capture in captures if capture.verdict == UNKNOWN]
+        return [Sentence(f"It is not known whether a rank is late: {reason}.") for reason in reasons[:1]]
+
+    def _late(self, waits: Waits, straggler: Straggler) -> Sentence:
+        each_ns = straggler.wait_ns / waits.passes
+        is_one_off = waits.passes > 1 and 2 * straggler.worst_pass_wait_ns > straggler.wait_ns * (1 + 1 / waits.passes)
+        if is_one_off:
+            cost = f"{lasting(straggler.worst_pass_wait_ns)} for it in one {_passes(waits)} of {waits.passes}"
+        else:
+            cost = f"{lasting(each_ns)} for it in a {_passes(waits)} of {lasting(waits.pass_ns)}"
+        last = f"{waits.came_last[straggler.rank]:,} of {counted(straggler.collectives, 'collective')}"
+        return Sentence(f"{self._names[straggler.rank]} is late: the others wait {cost}. It comes last to {last}.")
+
+    def _why(self, waits: Waits, straggler: Straggler) -> Sentence:
+        why, place = straggler.why, worst_place(straggler)
+        layers = [layer_id for layer_id in why.layer_ids if layer_id != NO_LAYER]
+        wheres = [f"in {ranges(layers)}"] * bool(layers) + ["outside the layers"] * (NO_LAYER in why.layer_ids)
+        where = f", {' and '.join(wheres)}" * bool(wheres)
+        names = short_names(extra.kernel for extra in why.extras[:1])
+        if why.cause == "idle":
+            cause = self._causes.get(straggler)
+            more = f"Its GPU idles {lasting(why.idle_ns / waits.passes)} a pass longer"
+            text = f"{more}{where}" + (f", {cause_clause(cause)}." if cause else ".")
+        else:
+            terms = [f"{extra.operator} {percent(extra.share)}" for extra in why.extras[:_MOST_LINES]]
+            terms[:1] = [f"{term} ({names[why.extras[0].kernel]})" for term in terms[:1]]
+            more = f"Its kernels take {lasting(why.kernels_ns / waits.passes)} a pass longer"
+            text = f"{more}{where}" + (f": {', '.join(terms)}." if terms else ".")
+        text += f" Its worst pass is {place['pass_index']}."
+        return Sentence(text, names, pass_index=place["pass_index"], layer_id=place["layer_id"])
+
+    def _waiting(self, rank: Rank, waits: Waits, straggler: Straggler) -> Sentence:
+        name, late = self._names[straggler.rank], straggler.rank
+        wait = f"{lasting(straggler.waiters_ns[rank] / waits.passes)} a {_passes(waits)}"
+        whom = name + f" ({late.name})" * (name != late.name)
+        cause = "idle time" if straggler.why.cause == "idle" else "its kernels"
+        return Sentence(
+            f"This rank waits {wait} for {whom}, which is late through {cause}. "
+            "The times of communication here include that wait."
+        )
+
+    def _phase_blocks(self, waits: Waits, links: Mapping[str, str]) -> Iterator[Block]:
+        passes = f"{counted(waits.passes, _passes(waits))} of {lasting(waits.pass_ns)}"
+        yield Heading(f"{counted(len(waits.ranks), 'rank')} in {passes}")
+        if len(waits.groups) > 1:
+            groups = listed(["[" + self._listed(group) + "]" for group in waits.groups])
+            yield Sentence(f"They meet in {len(waits.groups)} groups: {groups}.")
+        late = {straggler.rank for straggler in waits.stragglers}
+        rows = [
+            [
+                self._names[rank],
+                f"{waits.came_last[rank]:,}",
+                lasting(waits.cost_ns[rank] / waits.passes),
+                lasting(waits.waited_ns[rank] / waits.passes),
+                "late" * (rank in late),
+            ]
+            for rank in waits.ranks
+        ]
+        headings = ("rank", "comes last", "others wait for it, a pass", "it waits, a pass", "verdict")
+        yield Table(headings, "<>>><", rows, files=links).filled()
+        if layer_ids := waits.layer_ids:
+            times_ns = [[waits.caused_ns[rank][at] / waits.passes for at in layer_ids] for rank in waits.ranks]
+            caption = "How long the others wait for each rank in each layer's collectives, in a pass."
+            yield Grid(caption, [self._names[rank] for rank in waits.ranks], layer_ids, times_ns)
+
+    def _slowest(self, rows: list[SlowestRank]) -> Iterator[Sentence]:
+        """What needs no collectives, and also shows a slow rank whose delay other work hides."""
+        notable: defaultdict[tuple[Rank, str, str, str], list[SlowestRank]] = defaultdict(list)
+        for row in (row for row in rows if row.ratio >= _NOTABLE_RATIO):
+            notable[row.rank, row.layer.stack, row.layer.direction, row.layer.phase].append(row)
+        if rows and not notable:
+            yield Sentence("Outside collectives, no rank's kernels take 5% longer than the others' in any layer.")
+        for own in sorted(notable.values(), key=lambda own: sum(r.others_ns - r.compute_ns for r in own))[:_MOST_LINES]:
+            layer, ratio = own[0].layer, sum(row.compute_ns for row in own) / sum(row.others_ns for row in own)
+            words = ", ".join(word for word in (layer.direction, layer.phase) if word != UNKNOWN_PHASE)
+            yield Sentence(
+                f"Outside collectives, {self._names[own[0].rank]} takes {ratio:.2f}x as long as the other ranks in "
+                f"{ranges(sorted(row.layer.layer_id for row in own))} of {layer.stack} ({words})."
+            )
+
+    def _caveats(self, capture: Capture, *, of_start: bool = True) -> Iterator[Caveat]:
+        if len(capture.ranks) > 1 or len(self._compared.captures) == 1:
+            yield from (Caveat("missing ranks", _missing(missing)) for missing in capture.missing)
+        if capture.unpaired and len(capture.ranks) > 1:
+            yield Caveat(
+                "unpaired",
+                f"collectives of {self._listed(capture.unpaired)} match no other rank's here: their group cannot be "
+                "told, or its ranks captured other steps. Nobody is blamed for the waits in them.",
+            )
+        if held_up := list(dict.fromkeys(rank for waits in capture.waits for rank in waits.held_up)):
+            yield Caveat(
+                "held up",
+                f"the others wait for {self._listed(held_up)}, but that delay began in an earlier exchange whose late "
+                "rank is not seen, such as a pipeline's hand-over. Nobody is blamed for it.",
+            )
+        if capture.opening_wait_ns and of_start:
+            wait = lasting(capture.opening_wait_ns)
+            text = f"the first collective waits up to {wait}, as for another rank's profiler to start."
+            yield Caveat("start wait", f"{text} That is in no figure.")
+        for rank, ahead_ns in list(capture.clocks_ns.items())[:1]:
+            yield Caveat(
+                "clocks differ",
+                f"the clock of {self._listed(list(capture.clocks_ns))} is off, by {lasting(abs(ahead_ns))} on "
+                f"{self._names[rank]}. Its collectives match the others', so it is taken to be of this capture.",
+            )
+
+    def _apart(self) -> Iterator[Caveat]:
+        by_reason = defaultdict(list)
+        for rank, reason in self._not_compared():
+            by_reason[reason].append(rank.name)
+        for reason, names in list(by_reason.items())[:_MOST_LINES]:
+            yield Caveat("not compared", f"{listed(names)}: {reason}.")
+        if (more := sum(map(len, list(by_reason.values())[_MOST_LINES:]))) > 0:
+            yield Caveat("not compared", f"{more} more; --json lists them all.")
+        if len(captures := [capture for capture in self._compared.captures if len(capture.ranks) > 1]) > 1:
+            each = listed([f"[{self._listed(capture.ranks)}]" for capture in captures])
+            yield Caveat("several captures", f"these ran at different times, and each is compared by itself: {each}.")
+
+    def _not_compared(self) -> Iterator[tuple[Rank, str]]:
+        yield from ((copy, f"it is a copy of {original.name}") for copy, original in self._compared.copies.items())
+        captures = self._compared.captures
+        for capture in captures if len(self._ranks) - len(self._compared.copies) > 1 else ():
+            for rank in capture.alone:
+                yield rank, _why_alone(rank, captures[0])
+
+    def _not_compared_keys(self) -> Report:
+        unpaired = [
+            (rank, "some or all of its collectives match no other rank's")
+            for capture in self._compared.captures
+            for rank in capture.unpaired
+        ]
+        left = [*self._not_compared(), *unpaired]
+        return {"ranks_not_compared": [{"rank": rank.name, "reason": reason} for rank, reason in left]}
+
+    def _listed(self, ranks: Sequence[Rank]) -> str:
+        return listed([self._names[rank] for rank in ranks])
 
 
-def _wait_lines(waits: Waits) -> Iterator[str]:
-    words = [word for word in (waits.phase, waits.direction) if word not in (UNKNOWN_PHASE, "forward")]
-    passes = f"{waits.passes} {' '.join([*words, 'pass'])}{'es' * (waits.passes != 1)}"
-    ranks = f"{len(waits.ranks)} ranks ({waits.ranks[0]} to {waits.ranks[-1]})"
-    yield f"Collectives of {ranks}, in {passes} of {duration(waits.pass_ns / 1000)}:"
-    for straggler in waits.stragglers[:_MOST_LINES]:
-        yield from _straggler_lines(waits, straggler)
-    if not waits.stragglers:
-        yield f"  No straggler. A rank waits {_a_pass(waits, waits.wait_ns)} for whichever comes last."
+def listed(names: Sequence[str], most: int = _MOST_NAMES) -> str:
+    *first, last = [*names[: most - 1], f"{len(names) - most + 1:,} more"] if len(names) > most else names
+    return f"{', '.join(first)} and {last}" if first else last
 
 
-def _straggler_lines(waits: Waits, straggler: Straggler) -> Iterator[str]:
-    is_one_off = waits.collectives > 1 and 2 * straggler.longest_wait_ns > straggler.wait_ns
-    one_off = f"; most of that is one wait of {duration(straggler.longest_wait_ns / 1000)}" * is_one_off
-    yield (
-        f"  Straggler: {straggler.rank} comes last to {straggler.came_last} of {waits.collectives}. "
-        f"The others wait {_a_pass(waits, straggler.wait_ns)} for it{one_off}."
-    )
-    if straggler.cause == "idle":
-        more = _a_pass(waits, max(straggler.idle_ns, 0))
-        yield f"    It is late through idle time, {more} more than the others. Look at what its host does then."
-    else:
-        yield f"    It is late through its kernels, which take {_a_pass(waits, max(straggler.kernels_ns, 0))} longer."
+def _waits_for(rank: Rank, straggler: Straggler) -> bool:
+    return straggler.waiters_ns.get(rank, 0) >= _WAITS_TOO * straggler.wait_ns
 
 
-def _a_pass(waits: Waits, time_ns: float) -> str:
-    return f"{duration(time_ns / waits.passes / 1000)} a pass"
+def _passes(waits: Waits) -> str:
+    words = [word for word in (waits.phase[:40], waits.direction) if word not in (UNKNOWN_PHASE, "forward")]
+    return " ".join([*words, "pass"]).replace("_", " ")
 
 
-def _slowest_lines(rows: tuple[SlowestRank, ...]) -> list[str]:
-    notable = sorted(
-        (row for row in rows if row.ratio >= _NOTABLE_RATIO), key=lambda row: row.others_ns - row.compute_ns
-    )
-    if not notable:
-        return ["Outside collectives, no rank's kernels take 5% longer than the others' in any layer."] * bool(rows)
-    lines = [
-        f"  L{row.layer.layer_id} of {row.layer.stack} ({row.layer.direction}): {row.rank} takes "
-        f"{duration(row.compute_ns / 1000)}, {row.ratio:.2f}x the other ranks"
-        + f" in {row.layer.phase}"
-        * (row.layer.phase != UNKNOWN_PHASE)
-        for row in notable[:_MOST_LINES]
+def _why_unknown(capture: Capture) -> str:
+    if not any(rank.arrivals for rank in capture.ranks):
+        return "no kernel is known as a collective. --communication-regex names an exchange that was not recognised"
+    if not capture.waits:
+        return "no collective of the labelled passes could be paired with another rank's"
+    if capture.missing or capture.may_lack_ranks:
+        return f"none of these {len(capture.ranks)} stands out, but all may be waiting for one that is not among them"
+    return "none stands out where collectives could be paired, but some could not be"
+
+
+def _why_alone(rank: Rank, largest: Capture) -> str:
+    gap_ns = min(rank.origin.gap_ns(other.origin) for other in largest.ranks)
+    if len(largest.ranks) < 2 or gap_ns <= 0:
+        return "no other rank of its capture and pipeline stage is here"
+    side = "before" if rank.origin.start_ns < largest.ranks[0].origin.start_ns else "after"
+    return f"it is from another capture, {lasting(gap_ns)} {side} the others, and may be a stale file"
+
+
+def _missing(missing: Missing) -> str:
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(missing.ranks), lambda at: at[1] - at[0])]
+    names = [
+        name
+        for run in runs
+        for name in ([f"ranks {run[0]} to {run[-1]}"] if len(run) > 2 else [f"rank {number}" for number in run])
     ]
-    return [
-        f"Outside collectives, one rank's kernels take 5% longer or more in {len(notable)} of {len(rows)} layers:",
-        *lines,
-    ]
+    whole = "the capture" if missing.replica is None else f"replica {missing.replica}"
+    known = f"{whole} has {missing.world_size:,} ranks" if missing.world_size else "the files' numbers have a gap"
+    verb = "is" if len(missing.ranks) == 1 else "are"
+    return f"{known}, and {listed(names)} {verb} not among those compared. The others may be waiting for one of these."
