@@ -187,7 +187,7 @@ def _sends(ledger: Ledger, places: list[int]) -> set[int]:
     by_name: defaultdict[str, list[int]] = defaultdict(list)
     for place in places:
         by_name[ledger.work[place].name].append(place)
-    sends = set()
+    sends: set[int] = set()
     for own in (own for name, own in by_name.items() if may_send_first(name)):
         by_step = defaultdict(list)
         for place in own:
@@ -292,7 +292,9 @@ def _columns(ledger: Ledger, figures: Figures, guides: list[Measured], collectiv
 
 def _compute_ns(guides: list[Measured], shared: set[str]) -> dict[LayerKey, float]:
     is_local = {
-        make_up: [is_kernel and name not in shared for name, is_kernel in zip(make_up.names, make_up.is_kernel, strict=True)]
+        make_up: [
+            is_kernel and name not in shared for name, is_kernel in zip(make_up.names, make_up.is_kernel, strict=True)
+        ]
         for make_up in {row.make_up for row in guides}
     }
     times_ns = defaultdict(list)

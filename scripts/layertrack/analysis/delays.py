@@ -123,7 +123,7 @@ def _source(delay: Delay, delay_at: dict[Rank, dict[int, Delay]]) -> Delay | Non
     held = list(_held_at(late, delay_at))
     by_rank_ns = Counter[Rank | None]()
     for source, time_ns in held:
-        by_rank_ns[source and source.late.rank] += time_ns
+        by_rank_ns[source.late.rank if source else None] += time_ns
     by_rank_ns[None] -= round(fmean(sum(ns for at, ns in _held_at(way, delay_at) if not at) for way in delay.others))
     holder = max(by_rank_ns, key=by_rank_ns.__getitem__)
     if holder is None or holder is late.rank:  # the exchange itself took long: no rank came late to it

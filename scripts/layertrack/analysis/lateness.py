@@ -73,8 +73,8 @@ def host_cause(late: Idle, peer: Idle | None) -> Cause | None:
 def _extra_work(delays: list[Delay]) -> tuple[list[Extra], list[int]]:
     extra_ns: defaultdict[tuple[int, Work], float] = defaultdict(float)
     for sign, ways in [(1.0, [delay.late for delay in delays]), *_peers(delays)]:
-        for key, time_ns in _work_ns(ways).items():
-            extra_ns[key] += sign * time_ns
+        for key, own_ns in _work_ns(ways).items():
+            extra_ns[key] += sign * own_ns
     by_layer_ns: defaultdict[int, float] = defaultdict(float)
     kernels_ns: defaultdict[tuple[str, bool], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
     for (layer_id, work), time_ns in extra_ns.items():

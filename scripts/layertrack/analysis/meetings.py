@@ -174,7 +174,10 @@ def _together(first: _Track, second: _Track, pairs: list[Pair], offset_ns: int) 
     for pair in pairs:
         own, other = first.arrivals[pair[0]], second.arrivals[pair[1]]
         drift_ns = _DRIFT * (own.end_ns - first.arrivals[pairs[0][0]].end_ns)
-        if abs(other.end_ns - own.end_ns - offset_ns) <= min(own.length_ns, other.length_ns) / 2 + _JITTER_NS + drift_ns:
+        if (
+            abs(other.end_ns - own.end_ns - offset_ns)
+            <= min(own.length_ns, other.length_ns) / 2 + _JITTER_NS + drift_ns
+        ):
             found.append(pair)
     return found if len(found) >= _TOGETHER_SHARE * len(pairs) else []
 
@@ -201,4 +204,4 @@ def _steady_offset_ns(first: _Track, second: _Track) -> int | None:
 
 
 def _wander_ns(distances_ns: list[int], lag: int) -> float:
-    return median(map(abs, map(sub, distances_ns[lag:], distances_ns)))
+    return median(abs(later - own) for later, own in zip(distances_ns[lag:], distances_ns, strict=False))

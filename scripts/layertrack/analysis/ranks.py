@@ -152,9 +152,7 @@ def _capture(named_alike: list[Rank], members: set[int], met: Met, delays: list[
     origins = [rank.origin for rank in ranks]
     joined = _joined({delay.group for delay in delays})
     stages = [[ranks[at] for at in stage] for stage in exchanging(origins)]
-    waits = [
-        own for whole in joined for own in _waits_by_phase([delay for delay in delays if delay.group[0] in whole])
-    ]
+    waits = [own for whole in joined for own in _waits_by_phase([delay for delay in delays if delay.group[0] in whole])]
     # Replicas that never meet may run other batches, so their layers are not compared.
     peers = [[named_alike[at] for at in sorted(whole)] for whole in joined]
     peers += [[rank for rank in stage if not any(rank in own for own in peers)] for stage in stages]
@@ -169,7 +167,11 @@ def _capture(named_alike: list[Rank], members: set[int], met: Met, delays: list[
         [slowest for own in peers for slowest in _slowest_ranks(own)],
         missing_from(origins),
         alone,
-        [named_alike[at] for at in sorted(members) if named_alike[at] not in alone and _is_unpaired(named_alike, at, met)],
+        [
+            named_alike[at]
+            for at in sorted(members)
+            if named_alike[at] not in alone and _is_unpaired(named_alike, at, met)
+        ],
         opening_ns if opening_ns > max(_NOTABLE_OPENING_NS, _NOTABLE_FACTOR * later_ns) else 0,
         {rank: ahead_ns for rank, ahead_ns in clocks_ns.items() if abs(ahead_ns) > CLOCK_SLACK_NS},
         not are_all_read and origins[0].world_size is None,

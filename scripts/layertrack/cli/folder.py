@@ -71,7 +71,9 @@ def label_folder(options: argparse.Namespace) -> Outcome:
     return outcome
 
 
-def _require_a_worker_trace(folder: Path, results: list[TraceResult], archives: list[Path], subfolders: list[Path]) -> None:
+def _require_a_worker_trace(
+    folder: Path, results: list[TraceResult], archives: list[Path], subfolders: list[Path]
+) -> None:
     if any(result.is_worker_trace for result in results):
         return
     lines = [f"{folder} holds no worker trace (.json or .json.gz). Pass the ranks' folder."]

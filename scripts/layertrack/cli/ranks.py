@@ -20,9 +20,7 @@ _KEYS = ("stragglers", "collective_waits", "slowest_ranks", "ranks_not_compared"
 _MOST_EXPLAINED = 3  # stragglers; each may take a second reading of two traces
 
 
-def rank_topic(
-    result: Result, options: argparse.Namespace, *, in_folder: bool
-) -> tuple[Topic, list[Rank]]:
+def rank_topic(result: Result, options: argparse.Namespace, *, in_folder: bool) -> tuple[Topic, list[Rank]]:
     """In a folder the keys stay null until all its traces have been read."""
     if len(result.trace.gpus) < 2 and not in_folder:  # spare the usual job these imports
         return Topic("", keys={**{key: [] for key in _KEYS}, "ranks_verdict": "unknown"}), []

@@ -131,4 +131,6 @@ def _times(group: Report) -> list[str]:
     ]
     phase = f"{group['phase']} " * (group["phase"] != UNKNOWN_PHASE)
     step = [f"a step takes {lasting(1000 * group['step']['total_us'])}"] if group["step"] else []
-    return step + [f"{'an' if phase[:1] in tuple('aeiou') else 'a'} {phase}layer takes {', '.join(times)}"] * bool(times)
+    return step + [f"{'an' if phase[:1] in tuple('aeiou') else 'a'} {phase}layer takes {', '.join(times)}"] * bool(
+        times
+    )
