@@ -115,7 +115,8 @@ class RankWords:
     def _why(self, waits: Waits, straggler: Straggler) -> Sentence:
         why, place = straggler.why, worst_place(straggler)
         layers = [layer_id for layer_id in why.layer_ids if layer_id != NO_LAYER]
-        wheres = [f"in {ranges(layers)}"] * bool(layers) + ["outside the layers"] * (NO_LAYER in why.layer_ids)
+        wheres = [f"in {ranges(layers)}"] if layers else []
+        wheres += ["outside the layers"] * (NO_LAYER in why.layer_ids)
         where = f", {' and '.join(wheres)}" * bool(wheres)
         names = short_names(extra.kernel for extra in why.extras[:1])
         if why.cause == "idle":
