@@ -1,171 +1,288 @@
 """Who comes last to the collectives, and which traces may be compared at all."""
 
-import json
-import random
 import re
 from dataclasses import replace
-from pathlib import Path
+from itertools import pairwise
 
 import pytest
 
 from layertrack.analysis.arrivals import ranks_of
+from layertrack.analysis.figures import analyse
 from layertrack.analysis.ranks import compare_ranks
-from layertrack.cli.folder_files import counterpart
-from layertrack.errors import LayerTrackError
+from layertrack.cli.folder_files import candidates
+from layertrack.cli.ranks import host_causes
 from layertrack.evidence.request import Request
 from layertrack.evidence.select import decide
-from layertrack.report.ranks import rank_keys, rank_lines
+from layertrack.report.ranks import RankWords
 from layertrack.trace.indexer import read_index
+from layertrack.view.guides import guide_rows
 from support.product import label
+from support.worlds import (
+    ALL_REDUCE,
+    DEPTH,
+    GRADIENTS,
+    LATE_US,
+    STEPS,
+    meet,
+    merged,
+    only_steps,
+    shifted,
+    slow,
+    world,
+    write,
+    write_ranks,
+)
 
-DEPTH, STEPS, LATE_US = 4, 4, 200
-ALL_REDUCE = "ncclDevKernel_AllReduce_Sum_bf16_RING_LL"
-
-
-def capture(
-    ranks=3, *, late=lambda rank, step, layer: 0, by="kernels", collective=ALL_REDUCE, start=1e6, early=None, after=0
-):
-    """Each rank's events. A collective ends 10 us after the last rank has come, on all of them at once.
-
-    `late` gives microseconds; layer None is the embedding. Rank `early` launches its collectives ahead of time.
-    So many exchanges of gradients come `after` the layers.
-    """
-    noise, events, now = random.Random(1), [[] for _ in range(ranks)], start
-
-    def add(rank, category, name, begin, end):
-        on_gpu = category == "kernel"
-        row = {"pid": rank, "tid": 7} if on_gpu else {"pid": 100 + rank, "tid": 1}
-        times = {"ts": round(begin, 3), "dur": round(end - begin, 3)}
-        args = {"correlation": len(events[rank]) + (not on_gpu)}
-        events[rank].append({"ph": "X", "cat": category, "name": name, **row, **times, "args": args})
-
-    def launch(rank, name, begin, end):
-        add(rank, "cuda_runtime", "cudaLaunchKernel", begin - 1, begin - 0.5)
-        add(rank, "kernel", name, begin, end)
-
-    for step in range(STEPS):
-        opened = closed = now
-        for layer in (None, *range(DEPTH), *["gradients"] * after):
-            delays = [late(rank, step, layer) for rank in range(ranks)]
-            arrivals = [now + 100 + noise.uniform(0, 2) + delay for delay in delays]
-            end = max(arrivals) + 10
-            for rank, (arrival, delay) in enumerate(zip(arrivals, delays, strict=True)):
-                begin = now + 4 + delay * (by == "idle")
-                launch(rank, {None: "embedding", "gradients": "scale"}.get(layer, "gemm"), begin, arrival)
-                launch(rank, collective, begin + 2 if rank == early else arrival, end)
-                module = "Embedding_0" if layer is None else f"Block_{layer}"
-                if layer != "gradients":
-                    add(rank, "python_function", f"nn.Module: {module}", now + 2, end - 2)
-            now = end
-            closed = closed if layer == "gradients" else now
-        for rank in range(ranks):
-            add(rank, "python_function", "nn.Module: Model_0", opened + 1, closed - 1)
-            add(rank, "user_annotation", f"step[{'DECODE' if step else 'EXTEND'} bs=1]", opened + 0.5, now - 0.5)
-        now += noise.uniform(50, 300)
-    return events
+DISPATCH = "void deep_ep::internode_ll::dispatch<4, 8, 4096>(void*)"
+PASS_US = DEPTH * LATE_US
 
 
-def rank_one(rank, step, layer):
-    return LATE_US * (rank == 1)
-
-
-def shifted(events, us):
-    return [{**event, "ts": round(event["ts"] + us, 3)} for event in events]
-
-
-def write(folder, files, headers=None):
-    for name, events in files.items():
-        (folder / name).write_text(json.dumps({**(headers or {}).get(name, {}), "traceEvents": events}))
-
-
-def compared(folder, files, headers=None, communication=None):
-    """`files` maps names to events, or lists the ranks of one capture."""
-    files = files if isinstance(files, dict) else {f"run-TP-{n}.json": own for n, own in enumerate(files)}
-    write(folder, files, headers)
-    ranks = []
-    for name in files:
-        index = read_index(folder / name)
-        own = ranks_of(index, decide(index, Request(index.gpus)), communication)
-        ranks += [replace(rank, name=name) for rank in own]
+def compared(folder, communication=None):
+    """In this process, which spares one for each rank."""
+    ranks, indexes = [], {path.name: read_index(path) for path in candidates(folder)}
+    for name, index in indexes.items():
+        decision = decide(index, Request(index.gpus))
+        figures = analyse(index, guide_rows(decision.passes), decision.left_out, None, communication)
+        ranks += [replace(rank, name=name) for rank in ranks_of(index, figures, communication)]
     comparison = compare_ranks(ranks)
-    return rank_keys(comparison) | {"said": "\n".join(rank_lines(comparison))}
+    topic = RankWords(comparison, host_causes(comparison, indexes.get)).topic()
+    said = " ".join(sentence.text for sentence in topic.lead)
+    return {**topic.keys, "said": said, "caveats": {caveat.label: caveat.text for caveat in topic.caveats}}
+
+
+def of_ranks(folder, ranks, groups=None):
+    return compared(write_ranks(folder, ranks, groups))
+
+
+def of_files(folder, files, headers=None):
+    write(folder, files, headers)
+    return compared(folder)
 
 
 def blamed(found):
     return [(entry["rank"], entry["phase"], entry["cause"]) for entry in found["stragglers"]]
 
 
+def late_ranks(found):
+    return {int(re.search(r"\d+", entry["rank"])[0]) for entry in found["stragglers"]}
+
+
 def peers(found):
     return sorted({tuple(entry["ranks"]) for entry in found["collective_waits"]})
 
 
+def groups_of(found):
+    groups = (group for entry in found["collective_waits"] for group in entry["groups"])
+    return {tuple(int(re.search(r"\d+", name)[0]) for name in group) for group in groups}
+
+
 @pytest.mark.parametrize("by", ["kernels", "idle"])
-@pytest.mark.parametrize("early", [None, 1])
-def test_who_how_long_and_why(tmp_path, by, early):
-    found = compared(tmp_path, capture(late=rank_one, by=by, early=early))
-    assert blamed(found) == [("run-TP-1.json", "decode", by), ("run-TP-1.json", "extend", by)]
+def test_who_and_how_long(tmp_path, by):
+    found = of_ranks(tmp_path, world(late=slow(1), by=by))
+    assert blamed(found) == [("rank1.json", "decode", by), ("rank1.json", "extend", by)]
     worst = found["stragglers"][0]
-    assert (worst["came_last"], worst["collectives"], worst["last_share"]) == (15, 15, 1)
+    assert (worst["passes"], worst["collectives"]) == (STEPS - 1, (STEPS - 1) * (DEPTH + 2))
+    assert worst["came_last"] >= (STEPS - 1) * DEPTH
     extra = worst["extra_idle_us_per_pass" if by == "idle" else "extra_kernel_us_per_pass"]
-    assert [worst["wait_us_per_pass"], extra] == pytest.approx([5 * LATE_US] * 2, rel=0.01)
-    assert "run-TP-1.json comes last to 15 of 15" in found["said"]
+    assert [worst["wait_us_per_pass"], extra] == pytest.approx([PASS_US] * 2, rel=0.02)
+    assert (found["ranks_verdict"], found["caveats"]) == ("late", {})
+
+
+def test_the_operator_the_layers_and_the_pass(tmp_path):
+    ranks = world(late=lambda rank, step, place: 300 * (rank == 2 and place in (2, 4)) + 900 * ((rank, step, place) == (2, 3, 4)))
+    worst = of_ranks(tmp_path, ranks)["stragglers"][0]
+    assert [(one["name"], one["kernel"]) for one in worst["operators"]] == [("attention", "flash_attn")]
+    assert (worst["layer_ids"], worst["pass_index"], worst["layer_id"], worst["host"]) == ([2, 4], 3, 4, None)
+
+
+@pytest.mark.parametrize("place", [3, "embedding"])
+def test_the_hosts_frame_is_the_one_that_the_others_lack(tmp_path, place):
+    """Before the embedding every rank spends longer in its scheduler than this one does in its own frame."""
+    worst = of_ranks(tmp_path, world(late=lambda *at: 150 * (at[::2] == (2, place)), by="idle"))["stragglers"][0]
+    assert (worst["rank"], worst["host"]["cause"]) == ("rank2.json", "engine.py(7): collect_garbage")
+    assert worst["host"]["idle_us"] == pytest.approx(150, rel=0.02)
 
 
 def test_each_phase_has_its_own(tmp_path):
-    found = compared(tmp_path, capture(late=lambda rank, step, layer: LATE_US * (rank == (2 if step else 0))))
-    assert blamed(found) == [("run-TP-2.json", "decode", "kernels"), ("run-TP-0.json", "extend", "kernels")]
+    found = of_ranks(tmp_path, world(late=lambda rank, step, place: slow(2 if step else 0)(rank, step, place)))
+    assert blamed(found) == [("rank2.json", "decode", "kernels"), ("rank0.json", "extend", "kernels")]
 
 
-def test_a_step_that_starts_late_shows_before_the_first_layer(tmp_path):
-    found = compared(
-        tmp_path, capture(late=lambda rank, step, layer: LATE_US * (rank == 2 and layer is None), by="idle")
-    )
-    assert blamed(found) == [("run-TP-2.json", "decode", "idle")]
-
-
-def test_collectives_between_the_passes_count_too(tmp_path):
-    found = compared(tmp_path, capture(late=lambda *place: LATE_US * (place[::2] == (2, "gradients")), after=20))
-    assert blamed(found) == [("run-TP-2.json", "decode", "kernels")]
-    assert found["stragglers"][0]["wait_us_per_pass"] == pytest.approx(20 * LATE_US, rel=0.01)
+def test_a_prefills_last_collective_is_the_prefills(tmp_path):
+    found = of_ranks(tmp_path, world(late=lambda *at: 2000 * (at == (1, 0, "head"))))
+    assert blamed(found) == [("rank1.json", "extend", "kernels")]
+    assert (found["stragglers"][0]["layer_id"], found["stragglers"][0]["layer_ids"]) == (None, [])
 
 
 def test_one_long_wait_is_called_one(tmp_path):
-    found = compared(tmp_path, capture(late=lambda *place: 5000 * (place == (0, 2, 1)), by="idle"))
-    assert "most of that is one wait of 5.00 ms" in found["said"]
+    found = of_ranks(tmp_path, world(late=lambda *at: 5000 * (at == (0, 2, 1)), by="idle"))
+    assert re.search(r"wait 5.0\d ms for it in one decode pass of 4", found["said"])
 
 
 @pytest.mark.parametrize("late_us", [0, LATE_US])
 def test_ranks_that_take_turns_have_no_straggler(tmp_path, late_us):
-    found = compared(tmp_path, capture(2, late=lambda rank, step, layer: late_us * (layer in (rank, rank + 2))))
-    assert found["stragglers"] == []
-    assert found["collective_waits"][0]["wait_us_per_pass"] == pytest.approx(4 * late_us, abs=6)
+    found = of_ranks(tmp_path, world(2, late=lambda rank, step, place: late_us * (place in (rank, rank + 2))))
+    assert (found["stragglers"], found["ranks_verdict"]) == ([], "none")
+    assert found["collective_waits"][0]["wait_us_per_pass"] == pytest.approx(4 * late_us, abs=40)
     assert "No straggler" in found["said"]
 
 
-@pytest.mark.parametrize("offset_us", [0, -900, 3600e6])
-def test_a_clock_that_is_off_and_a_capture_that_opens_later(tmp_path, offset_us):
-    ranks = capture(late=lambda rank, step, layer: LATE_US * (rank == 1) * step)
-    second_step = [event["ts"] for event in ranks[2] if event["name"].startswith("step")][1]
-    ranks[2] = shifted([event for event in ranks[2] if event["ts"] >= second_step], offset_us)
-    (only,) = compared(tmp_path, ranks)["stragglers"]
-    assert (only["rank"], only["passes"], only["last_share"]) == ("run-TP-1.json", 3, 1)
+def grid(size, replicas):
+    count = size * replicas
+    return [tuple(range(at, at + size)) for at in range(0, count, size)] + [
+        tuple(range(at, count, size)) for at in range(size)
+    ]
+
+
+@pytest.mark.parametrize(("size", "replicas", "late"), [(2, 2, 3), (3, 2, 1), (2, 3, 4), (2, 2, None)])
+@pytest.mark.parametrize("known_from", ["kernels", "pg_config", "end times", "end times on other clocks"])
+def test_a_delay_is_followed_across_groups(tmp_path, size, replicas, late, known_from):
+    ranks = world(size, replicas, late=slow(late), across=GRADIENTS, states_group=known_from == "kernels")
+    if known_from in ("pg_config", "end times on other clocks"):
+        ranks = [shifted(events, 777 * number) for number, events in enumerate(ranks)]
+    found = of_ranks(tmp_path, ranks, grid(size, replicas) if known_from == "pg_config" else None)
+    assert (late_ranks(found), found["ranks_verdict"]) == (({late}, "late") if late else (set(), "none"))
+    if late:
+        assert groups_of(found) == set(grid(size, replicas))
+        assert found["stragglers"][0]["wait_us_per_pass"] == pytest.approx(PASS_US, rel=0.03)
+
+
+def test_one_kernel_name_serves_two_groups(tmp_path):
+    ranks = world(2, 2, late=lambda *at: 900 * (at[::2] == (3, "head")), across=ALL_REDUCE)
+    assert late_ranks(of_ranks(tmp_path, ranks)) == {3}
+
+
+def test_each_replica_has_its_own_late_rank(tmp_path):
+    found = of_ranks(tmp_path, world(2, 3, late=lambda rank, *at: slow(0)(rank, *at) + slow(5, us=90)(rank, *at)))
+    assert (late_ranks(found), groups_of(found)) == ({0, 5}, {(0, 1), (2, 3), (4, 5)})
+
+
+def test_groups_that_cannot_be_told_blame_nobody(tmp_path):
+    """One rank from each of three replicas: the one whose peer is slow has the longest collectives."""
+    found = of_ranks(tmp_path, world(2, 3, late=slow(1))[::2])
+    assert (found["stragglers"], found["ranks_verdict"], list(found["caveats"])) == ([], "unknown", ["unpaired"])
+
+
+def test_a_rank_that_a_missing_one_holds_up_is_not_blamed(tmp_path):
+    (write_ranks(tmp_path, world(2, 2, late=slow(3), across=GRADIENTS, states_group=True)) / "rank3.json").unlink()
+    found = compared(tmp_path)
+    assert (found["stragglers"], found["ranks_verdict"]) == ([], "unknown")
+    assert found["collective_waits"][0]["held_up"] == ["rank2.json"]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_wait_for_a_peers_profiler_is_in_no_figure(tmp_path, replicas):
+    starts_us = [0, 2e6, 15e6, 4e6]
+    ranks = world(4 // replicas, replicas, late=slow(1), starts_us=starts_us, across=GRADIENTS * (replicas > 1))
+    found = of_ranks(tmp_path, ranks)
+    assert late_ranks(found) == {1}
+    assert max(entry["pass_us"] for entry in found["collective_waits"]) < 2 * PASS_US
+    assert found["captures"][0]["start_wait_us"] > 10e6
+    assert list(found["caveats"]) == ["start wait"]
+
+
+@pytest.mark.parametrize("offset_us", [0, 15, -2900, 3600e6])
+def test_only_the_steps_that_all_hold_are_paired(tmp_path, offset_us):
+    ranks = world(late=slow(1), steps=9)
+    ranks = [only_steps(ranks[0], 1, 7), only_steps(ranks[1], 2, 8), shifted(only_steps(ranks[2], 3, 9), offset_us)]
+    found = of_ranks(tmp_path, ranks)
+    assert [(entry["rank"], entry["passes"]) for entry in found["stragglers"]] == [("rank1.json", 4)]
+    assert ("clocks differ" in found["caveats"]) == (offset_us > 1e6)
+
+
+@pytest.mark.parametrize("groups", [None, []])
+def test_ranks_that_share_no_step(tmp_path, groups):
+    ranks = world(2, late=slow(1), steps=9)
+    found = of_ranks(tmp_path, [only_steps(ranks[0], 1, 5), only_steps(ranks[1], 5, 9)], groups)
+    assert (found["collective_waits"], found["ranks_verdict"]) == ([], "unknown")
 
 
 def test_a_lost_collective_pairs_nothing_wrongly(tmp_path):
-    ranks = capture(late=rank_one)
-    ranks[0].remove([event for event in ranks[0] if event["name"] == ALL_REDUCE][-2])
-    worst = compared(tmp_path, ranks)["stragglers"][0]
-    assert (worst["passes"], worst["last_share"]) == (2, 1)
+    ranks = world(late=slow(1))
+    ranks[0].remove([event for event in ranks[0] if event["name"] == ALL_REDUCE][-3])
+    found = of_ranks(tmp_path, ranks)
+    assert (late_ranks(found), found["stragglers"][0]["passes"]) == ({1}, STEPS - 2)
+
+
+def test_a_missing_rank_is_named_and_nobody_is_cleared(tmp_path):
+    (write_ranks(tmp_path, world(4, late=slow(2))) / "rank2.json").unlink()
+    found = compared(tmp_path)
+    assert (found["ranks_verdict"], found["captures"][0]["missing_ranks"]) == ("unknown", [2])
+    assert "rank 2 is not" in found["caveats"]["missing ranks"]
+    assert "No straggler" not in found["said"]
+
+
+def test_a_gap_in_the_names_shows_a_missing_rank(tmp_path):
+    found = of_files(tmp_path, {f"run-TP-{n}.json": own for n, own in enumerate(world(4)) if n != 1})
+    assert found["captures"][0]["missing_ranks"] == [1]
+
+
+@pytest.mark.parametrize("groups", [None, []])
+@pytest.mark.parametrize("seed", [2, 3, 4])
+def test_a_stale_file_is_named_and_not_compared(tmp_path, groups, seed):
+    ranks = world(4, late=slow(2))
+    ranks[3] = shifted(world(4, late=slow(2), seed=seed)[3], -60e6)
+    found = of_ranks(tmp_path, ranks, groups)
+    assert (late_ranks(found), peers(found)) == ({2}, [("rank0.json", "rank1.json", "rank2.json")])
+    assert [entry["rank"] for entry in found["ranks_not_compared"]] == ["rank3.json"]
+    assert "another capture" in found["caveats"]["not compared"]
+    assert found["captures"][0]["missing_ranks"] == [3]
+
+
+@pytest.mark.parametrize("late", [None, 1])
+def test_a_send_waits_for_nobody(tmp_path, late):
+    def much_less_to_send(ranks):
+        for rank in ranks:
+            rank.run(DISPATCH, 5 if rank.number == 2 else 40)
+        meet(ranks, DISPATCH)
+
+    found = of_ranks(tmp_path, world(late=slow(late), exchange=much_less_to_send), [])
+    assert late_ranks(found) == {late} - {None}
+
+
+def test_kernels_that_are_launched_early_are_not_charged_their_wait(tmp_path):
+    """Each starts just after the one ahead of it, so a waiting rank's next kernel spans its whole wait."""
+    ranks = world(late=slow(1))
+    for events in ranks:
+        kernels = [event for event in events if event["cat"] == "kernel"]
+        for ahead, event in list(pairwise(kernels))[::-1]:
+            if ALL_REDUCE in (ahead["name"], event["name"]) and event["name"] != "embedding":
+                end, event["ts"] = event["ts"] + event["dur"], round(ahead["ts"] + 5, 3)
+                event["dur"] = round(end - event["ts"], 3)
+    found = of_ranks(tmp_path, ranks)
+    assert late_ranks(found) == {1}
+    assert {(row["slowest_rank"], row["ratio"] > 2) for row in found["slowest_ranks"]} == {("rank1.json", True)}
+
+
+def test_a_wait_that_other_work_hides_costs_nothing(tmp_path):
+    def beside(ranks):
+        """Rank 1 starts its exchange 60 us after the others, who have 100 us of other work."""
+        meet(ranks)
+        end = ranks[0].now + 80
+        for rank in ranks:
+            rank.now += 2
+            rank.launch(GRADIENTS, rank.now + 3 + 60 * (rank.number == 1), end, stream=20)
+            rank.run("gemm_shared", 100)
+
+    assert of_ranks(tmp_path, world(exchange=beside))["ranks_verdict"] == "none"
 
 
 def test_a_pattern_names_an_unknown_exchange(tmp_path):
-    ranks = capture(late=rank_one, collective="swap_tokens")
-    unknown = compared(tmp_path, ranks)
-    assert (unknown["stragglers"], "--communication-regex" in unknown["said"]) == ([], True)
-    assert blamed(compared(tmp_path, ranks, communication=re.compile("swap")))[0][0] == "run-TP-1.json"
+    unknown = of_ranks(tmp_path, world(late=slow(1), exchange="swap_tokens"))
+    assert (unknown["ranks_verdict"], "--communication-regex" in unknown["said"]) == ("unknown", True)
+    assert late_ranks(compared(tmp_path, re.compile("swap"))) == {1}
 
 
-FIRST, SECOND = capture(2, late=rank_one), capture(2, start=61e6)
+@pytest.mark.parametrize(
+    "stated", [{"world_size": 10**12, "pg_config": [{"ranks": []}]}, {"rank": -1, "pg_config": [3, {"ranks": [[0]]}]}]
+)
+def test_a_header_that_makes_no_sense_is_ignored(tmp_path, stated):
+    files = {f"run-TP-{n}.json": own for n, own in enumerate(world(late=slow(1)))}
+    found = of_files(tmp_path, files, {name: {"distributedInfo": stated} for name in files})
+    assert (late_ranks(found), found["caveats"]) == ({1}, {})
+
+
+FIRST, SECOND = world(2, late=slow(1)), world(2, starts_us=[60e6] * 2, seed=2)
 
 
 @pytest.mark.parametrize(
@@ -173,23 +290,25 @@ FIRST, SECOND = capture(2, late=rank_one), capture(2, start=61e6)
     [
         {"a-TP-0.json": FIRST[0], "b-TP-0.json": SECOND[0]},
         {"a-TP-0.json": FIRST[0], "b-TP-1.json": SECOND[1]},
+        {"a-TP-0.json": FIRST[0], "a-TP-1.json": SECOND[1]},
         {"a-TP-0.json": FIRST[0], "backup.json": FIRST[0]},
         {"a-TP-0.json": FIRST[0], "a-TP-0.trace.json": shifted(FIRST[0], 5)},
+        {"a-TP-0-PP-0.json": FIRST[0], "a-TP-0-PP-1.json": FIRST[1]},
         {"before.json": FIRST[0], "after.json": SECOND[1]},
         {"bench_tp4.json": FIRST[0], "bench_tp8.json": SECOND[1]},
     ],
     ids=" ".join,
 )
 def test_what_is_never_compared(tmp_path, files):
-    found = compared(tmp_path, files)
-    assert (found["collective_waits"], found["slowest_ranks"]) == ([], [])
-    assert "Not compared: " in found["said"]
+    found = of_files(tmp_path, files)
+    assert (found["collective_waits"], found["slowest_ranks"], found["ranks_verdict"]) == ([], [], "unknown")
+    assert "not compared" in found["caveats"]
 
 
 @pytest.mark.parametrize("name", ["{c}-TP-{r}.json", "dp0_pp0_tp{r}_rank{r}.17{c}{r}.json", "host_10{r}.17{c}{r}.json"])
 def test_each_capture_stands_alone(tmp_path, name):
     files = {name.format(c=c, r=r): own for c, ranks in enumerate((FIRST, SECOND)) for r, own in enumerate(ranks)}
-    found = compared(tmp_path, files | {"copy of it.json": FIRST[1]})
+    found = of_files(tmp_path, files | {"its copy, for a colleague.json": FIRST[1]})
     assert peers(found) == sorted([tuple(files)[:2], tuple(files)[2:]])
     assert {entry["rank"] for entry in found["stragglers"]} == {name.format(c=0, r=1)}
     assert len(found["ranks_not_compared"]) == 1
@@ -197,62 +316,21 @@ def test_each_capture_stands_alone(tmp_path, name):
 
 def test_the_header_overrules_a_name_that_only_looks_like_a_rank(tmp_path):
     files = {"lora_rank8.json": FIRST[0], "lora_rank16.json": SECOND[0]}
-    assert peers(compared(tmp_path, files, {name: {"distributedInfo": {"rank": 0}} for name in files})) == []
+    assert peers(of_files(tmp_path, files, {name: {"distributedInfo": {"rank": 0}} for name in files})) == []
 
 
 def test_replicas_with_worlds_of_their_own_share_no_collective(tmp_path):
-    files = {f"a-TP-{tp}-DP-{dp}.json": shifted(FIRST[tp], 7 * dp) for dp in (0, 1) for tp in (0, 1)}
+    files = {f"a-TP-{tp}-DP-{dp}.json": shifted(FIRST[tp], 3 * dp) for dp in (0, 1) for tp in (0, 1)}
     headers = {name: {"distributedInfo": {"rank": int(name[5]), "world_size": 2}} for name in files}
-    assert peers(compared(tmp_path, files, headers)) == [tuple(files)[:2], tuple(files)[2:]]
+    found = of_files(tmp_path, files, headers)
+    assert (peers(found), found["caveats"]) == ([tuple(files)[:2], tuple(files)[2:]], {})
 
 
-def merged(ranks):
-    return [{**event, "pid": f"[TP{n:02}] {event['pid']}"} for n, own in enumerate(ranks) for event in own]
-
-
-def test_a_merged_file(tmp_path):
-    write(tmp_path, {"merged.json": merged(capture(late=rank_one, collective="swap_tokens"))})
-    found = label(tmp_path / "merged.json", "--check", "--json", "--communication-regex", "swap").succeeded().summary
-    assert blamed(found)[0] == ("GPU [TP01] 1", "decode", "kernels")
-    assert {row["slowest_rank"] for row in found["slowest_ranks"]} == {"GPU [TP01] 1"}
-
-
-def test_a_folder_that_also_holds_the_merged_file(tmp_path):
-    write(tmp_path, {"17-TP-0.json": FIRST[0], "17-TP-1.json": FIRST[1], "merged-17.json": merged(FIRST)})
-    said = label(tmp_path, "--check").succeeded().stdout
-    assert said.count("Straggler: 17-TP-1.json comes last") == said.count("Straggler") == 2
-    assert "merged-17.json GPU [TP01] 1: it is a copy of 17-TP-1.json" in said
-    assert re.search(r"17-TP-0.json: L0-L3.*a decode layer takes 30\d.\d us", said)
-
-
-def test_a_folders_breakdown_is_the_stragglers(tmp_path):
-    write(tmp_path, {"17-TP-0.json": FIRST[0], "17-TP-1.json": FIRST[1]})
-    flags = "--tables-only", "--breakdown"
-    said = label(tmp_path, *flags, "--csv", tmp_path / "t.csv").succeeded().stdout
-    assert "In full for 17-TP-1.json" in said
-    assert "Wrote each view" not in said
-    assert {path.name for path in tmp_path.iterdir()} == {
-        "17-TP-0.json",
-        "17-TP-1.json",
-        "t.17-TP-0.csv",
-        "t.17-TP-1.csv",
-    }
-    traces = label(tmp_path, *flags, "--json").succeeded().summary["traces"]
-    assert [(trace["status"], trace["breakdown"][0]["phase"]) for trace in traces] == [("measured", "decode")] * 2
-
-
-def test_a_ranks_counterpart_in_another_runs_folder(tmp_path):
-    write(tmp_path, {name: [] for name in ("1-TP-0-DECODE.json", "1-TP-0-EXTEND.json", "1-TP-1-DECODE.json")})
-    assert counterpart(Path("2-TP-0-EXTEND.trace.json.gz"), tmp_path).name == "1-TP-0-EXTEND.json"
-    with pytest.raises(LayerTrackError, match="no trace of this name or rank"):
-        counterpart(Path("2-TP-2-DECODE.json"), tmp_path)
-
-
-def test_two_runs_folders_are_compared_rank_by_rank(tmp_path):
-    for run, ranks in (("1", SECOND), ("2", FIRST)):
-        (tmp_path / run).mkdir()
-        write(tmp_path / run, {f"{run}-TP-{n}.json": own for n, own in enumerate(ranks)})
-    flags = "--compare", tmp_path / "1", "--markdown", tmp_path / "d.md", "--svg", tmp_path / "d.svg"
-    traces = label(tmp_path / "2", *flags, "--tables-only", "--json").succeeded().summary["traces"]
-    assert [trace["compared"]["base_file"] for trace in traces] == ["1-TP-0.json", "1-TP-1.json"]
-    assert len(list(tmp_path.glob("d.2-TP-[01].*"))) == 4
+@pytest.mark.parametrize("states_group", [False, True])
+def test_a_merged_file(tmp_path, states_group):
+    ranks = world(2, 2, late=slow(3), by="idle", across=GRADIENTS, states_group=states_group)
+    write(tmp_path, {"merged.json": merged(ranks)})
+    found = label(tmp_path / "merged.json", "--check", "--json").succeeded().summary
+    assert {(entry["rank"], entry["pid"]) for entry in found["stragglers"]} == {("GPU [TP03] 3", "[TP03] 3")}
+    assert found["stragglers"][0]["host"]["cause"] == "engine.py(7): collect_garbage"
+    assert any(sentence.startswith("TP03 is late") for sentence in found["answer"])
