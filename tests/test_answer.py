@@ -188,7 +188,7 @@ def test_a_grid_and_links_are_drawn_and_stored():
     assert render_page(answer_of(json.loads(json.dumps(answer_keys(answer) | {"notes": []})))) == page
 
 
-@pytest.mark.parametrize("name", ["schema-1", "schema-1-breakdown"])
+@pytest.mark.parametrize("name", ["schema-1", "second-release"])
 def test_a_stored_report_of_an_earlier_release_opens_whole(name):
     stored = json.loads(gzip.decompress((FIXTURES / f"{name}.report.json.gz").read_bytes()))
     drawn = render_summary(opened(stored), in_viewer=True)
@@ -210,8 +210,7 @@ def keys_in(value, path=""):
 
 
 def test_no_released_key_is_lost(tmp_path):
-    """The run is the one that the fixture was made from."""
-    stored = json.loads(gzip.decompress((FIXTURES / "schema-1-breakdown.report.json.gz").read_bytes()))
+    stored = json.loads(gzip.decompress((FIXTURES / "second-release.report.json.gz").read_bytes()))
     run = saved(tmp_path, run_of(lambda n: kernels(flash_fwd=400 if n == 2 else 100), depth=4, passes=2))
     base = saved(tmp_path, run_of(depth=4, passes=2), "base.json")
     label(run, "--compare", base, "--max-gpu-lanes", 4, "--output", tmp_path / "view.json").succeeded()
