@@ -6,7 +6,7 @@ import argparse
 from typing import TYPE_CHECKING, NamedTuple
 
 from layertrack.cli.console import Progress, say_lines
-from layertrack.cli.interim import comparison_topic, operator_topics
+from layertrack.cli.interim import operator_topics
 from layertrack.cli.job import Outcome, Told, about, head_start, open_trace, require_file, require_worker_trace
 from layertrack.cli.measure import measure, step_topics
 from layertrack.cli.outputs import output_paths, require_free_names, write_outputs
@@ -98,6 +98,8 @@ def _examine(index: TraceIndex, request: Request, options: argparse.Namespace) -
     between_ranks, ranks = rank_topic(result, options, in_folder=request.in_folder)
     topics = [*(topic._replace(is_minor=not times) for topic in _step_topics(result, options)), between_ranks]
     if options.compare:
+        from layertrack.cli.compare import comparison_topic
+
         comparison, exit_code = comparison_topic(result, request, options)
         topics.insert(0, comparison)
     topics = [_decision_topic(decision), *topics, *operator_topics(result, options)]

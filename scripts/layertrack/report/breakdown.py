@@ -1,5 +1,0 @@
-"""Until its caller has moved."""
-
-from layertrack.report.typical import METHOD
-
-__all__ = ["METHOD"]
