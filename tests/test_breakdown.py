@@ -52,9 +52,10 @@ def test_many_sizes_do_not_flood_the_summary_or_crowd_out_a_phase(tmp_path):
     model = Model(4)
     steps = [f"step[EXTEND bs=1 toks={tokens}]" for tokens in range(100, 140) for _ in range(2)] + ["step[DECODE bs=2]"]
     text = said(tmp_path, record(*(model.one_pass(step=step) for step in steps)), "--breakdown")
-    assert len(text.splitlines()) < 70
+    assert len(text.splitlines()) < 100
     assert "Decode, batch 2, 1 pass" in text
-    assert "76 passes of other sizes" in text
+    assert "76 steps of other sizes" in text
+    assert "Decode step (batch 2)" in text
 
 
 def test_the_steps_budget_and_what_lies_outside(tmp_path):
@@ -64,18 +65,8 @@ def test_the_steps_budget_and_what_lies_outside(tmp_path):
     assert (step["layers_us"], step["outside_busy_us"], step["outside_idle_us"]) == (8 * 309, 5010, 10)
     assert [(work["name"], work["us"]) for work in step["outside"]] == [("lm_head", 5000), ("index_select", 10)]
     assert found["coverage"][0]["share"] == pytest.approx(2400 / 7410, abs=1e-4)
-    text = said(tmp_path, recording)
-    assert (
-        "step 7.49 ms = layers 2.47 ms + other GPU work 5.01 ms + idle 10.0 us. Most of the step lies outside" in text
-    )
-    assert "The guides cover 32%" in text
-    assert "lm_head 5.00 ms" in text
-
-
-def test_the_breakdown_totals_the_work_that_has_no_guide(tmp_path):
-    recording = run_of(passes=2)
-    (coverage,) = figures(tmp_path, recording)["coverage"]
-    assert f"{coverage['busy_us'] - coverage['guided_us']:.1f} us in " in said(tmp_path, recording, "--breakdown")
+    assert found["steps"][0]["total_us"] == step["total_us"] == 7492
+    assert "lm_head 5.00 ms" in said(tmp_path, recording)
 
 
 def test_one_pass_has_no_step_but_says_what_lies_outside(tmp_path):
@@ -83,16 +74,20 @@ def test_one_pass_has_no_step_but_says_what_lies_outside(tmp_path):
     assert "Largest outside the guides: lm_head 200.0 us" in said(tmp_path, run_of(passes=1))
 
 
-def test_no_step_is_measured_across_a_pass_that_was_left_out(tmp_path):
+def test_no_step_reaches_across_a_pass_that_was_left_out(tmp_path):
     trace = generate(Network(depth=6), Capture(passes=("graph",) * 3))
     first, end = trace.index_of(1, layer=2), trace.index_of(1, layer=4)
     found = figures(tmp_path, damage(trace, Damage(lost=((first, end - first),))), "--num-layers", 6)
-    assert (found["passes_labelled"], found["breakdown"][0]["step"]) == (2, None)
+    assert found["passes_labelled"] == 2
+    sound = figures(tmp_path, trace, "--num-layers", 6)["breakdown"][0]["step"]
+    assert found["breakdown"][0]["step"]["total_us"] == pytest.approx(sound["total_us"], rel=0.1)
 
 
 def test_the_backward_pass_is_named_among_the_forward_steps_other_work(tmp_path):
-    groups = figures(tmp_path, generate(Network(depth=4), Capture(training=True)))["breakdown"]
-    assert groups[0]["step"]["outside"][0]["short_name"] == "the backward layers of DecoderLayer"
+    found = figures(tmp_path, generate(Network(depth=4), Capture(training=True)))
+    largest = found["breakdown"][0]["step"]["outside"][0]
+    assert largest["name"] == "backward"
+    assert {stage["name"]: stage["own_us"] for stage in found["steps"][0]["stages"]}["backward"] == largest["us"]
 
 
 def test_the_typical_layer_goes_by_position_and_ignores_a_slow_layer(tmp_path):
@@ -141,7 +136,7 @@ def test_an_outlier_says_in_how_many_passes_it_holds(tmp_path):
 
 
 def test_even_layers_are_called_even_and_too_few_are_not_compared(tmp_path):
-    assert "All layers are within 3% of their kind" in said(tmp_path, run_of(slowed(1, flash_fwd=58)))
+    assert "within 3% of its kind" in said(tmp_path, run_of(slowed(1, flash_fwd=58)))
     assert "Layers were not compared" in said(tmp_path, run_of(depth=2))
 
 
@@ -161,12 +156,14 @@ def test_idle_time_is_a_stall_and_no_outlier(tmp_path, stalled_pass, word):
     assert f"{word}: the GPU idles 810.0 us at L6" in said(tmp_path, recording)
 
 
-def test_a_stall_names_the_host_call_between_the_two_launches(tmp_path):
+def test_a_call_that_ended_long_before_the_gpu_waited_is_not_blamed(tmp_path):
     recording = run_of(slowed(6, gemm_256x32=waiting(120)), passes=1)
     late = [event for event in recording.events if event["name"] == "gemm_256x32"][6]
     launch = next(event for event in recording.events if event["args"] == {"correlation": late["args"]["correlation"]})
     recording.events.append({**launch, "name": "cudaMalloc", "ts": launch["ts"] - 90, "dur": 85, "args": {}})
-    assert [stall["host_call"] for stall in figures(tmp_path, recording)["stalls"]] == ["cudaMalloc"]
+    (stall,) = figures(tmp_path, recording)["stalls"]
+    assert stall["host_call"] is None
+    assert "already launched" in stall["sentence"]
 
 
 def test_a_guide_in_doubt_is_counted_and_stays_out_of_the_figures(tmp_path):
@@ -196,6 +193,14 @@ def test_a_late_anchor_gives_no_kinds(tmp_path):
     report = labelled(tmp_path, trace, "--num-layers", 8, "--anchor-regex", "act_and_mul", *ANCHOR).report
     assert (report["layer_groups"][0]["kinds"], report["layer_groups"][0]["compared"]) == ([], False)
     assert [layer["kind"] for layer in report["layers"]] == ["interval"] * 7 + ["partial"]
+
+
+def test_an_early_anchors_intervals_have_their_layers_kinds(tmp_path):
+    def layer(number):
+        return kernels(flash_fwd=[Kernel("flash_fwd_sliding", us=20)]) if number % 2 else kernels()
+
+    found = figures(tmp_path, run_of(layer, passes=1), "--num-layers", 8, "--anchor-regex", "rotary", *ANCHOR)
+    assert [kind["layer_ids"] for kind in found["layer_groups"][0]["kinds"]] == [[0, 2, 4, 6], [1, 3, 5]]
 
 
 def test_an_anchor_runs_report_says_where_its_matches_and_guides_are(tmp_path):

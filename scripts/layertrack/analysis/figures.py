@@ -11,7 +11,7 @@ from typing import NamedTuple
 from layertrack.analysis.budget import Coverage, LikeSteps, Step, coverage_of, like_steps, median_step
 from layertrack.analysis.groups import Size, Sizes, like_passes
 from layertrack.analysis.idle import IdleCauses
-from layertrack.analysis.kinds import ByLayer, kinds_of
+from layertrack.analysis.kinds import ByLayer, kinds_of, kinds_of_intervals
 from layertrack.analysis.ledger import Ledger
 from layertrack.analysis.measure import Measured, Medians, Passes, measure_row, medians_of
 from layertrack.analysis.outliers import FEWEST_TO_COMPARE, Difference, Outlier, Peers, widest_share
@@ -26,7 +26,6 @@ from layertrack.view.guides import GuideRow
 
 # What stands in place of a kind's letter
 IN_DOUBT, PARTIAL, INTERVAL = "doubt", "partial", "interval"
-_MOST_INTERVAL_KINDS = 4
 _NO_STEPS = Timeline([], array("i"), b"", [])
 
 
@@ -192,10 +191,8 @@ def _group(
 def _letters(layers: ByLayer, first: Pass) -> dict[str, list[int]]:
     if first.method != "anchor":
         return kinds_of(layers)
-    # An anchor's last guide is partial. The others hold pieces of two layers, so many kinds would be pairs of kinds.
-    last = first.layers[-1].layer_id if len(first.layers) > 1 else None
-    letters = kinds_of({layer_id: rows for layer_id, rows in layers.items() if layer_id != last})
-    return letters if len(letters) <= min(_MOST_INTERVAL_KINDS, max(len(layers) // 2, 1)) else {}
+    partial = first.layers[-1].layer_id if len(first.layers) > 1 else None
+    return kinds_of_intervals({layer_id: rows for layer_id, rows in layers.items() if layer_id != partial})
 
 
 def _kind(letter: str, layers: ByLayer, medians: dict[int, Medians], splitter: Splitter) -> Kind:

@@ -22,19 +22,20 @@ from typing import NamedTuple
 from layertrack.analysis.ledger import Gap, Ledger, Span, Stretch
 from layertrack.analysis.own_time import first_claims, start_of
 from layertrack.evidence.step_names import read_step_name
-from layertrack.trace.index import Row, TraceIndex
+from layertrack.trace.index import MODULE_PREFIX, Row, TraceIndex
 from layertrack.trace.indexer import ODD_EVENT, PYTHON_FRAME, row_of
 from layertrack.trace.launches import rank_prefix
 from layertrack.trace.times import to_ns
 
 FRAME, OPERATOR, CALL, OVERHEAD = "frame", "operator", "runtime call", "profiler overhead"
 ANNOTATION, POOLED = "annotation", "pooled"
+BUILT_IN = "<built-in"  # opens the name of a frame that has no file
 _KINDS = {PYTHON_FRAME: FRAME, "cpu_op": OPERATOR, "Operator": OPERATOR, "overhead": OVERHEAD}
 _BUFFER_REQUEST = "Activity Buffer Request"  # the profiler's own cost, under whatever category
 _SHORTEST_WAIT_NS = 5_000  # kernels that are already queued follow each other sooner than this
 _LONGEST_LAUNCH_NS = 20_000  # from a launch to its kernel's start on an idle GPU
 _SHORTEST_NAMED_NS = 50_000  # without frames, shorter waits are not searched for a runtime call
-_MOST_CAUSES = 12
+_MOST_CAUSES = 20
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # <built-in method item of Tensor object at 0x7f3a5c>
 
 
@@ -54,7 +55,7 @@ class Cause(NamedTuple):
     name: str
     kind: str
     idle_ns: int
-    caller: str | None = None  # the Python frame around it, for most of that time
+    caller: str | None = None  # the Python frame that it mostly ran under
 
 
 class Idle(NamedTuple):
@@ -65,6 +66,12 @@ class Idle(NamedTuple):
     @property
     def total_ns(self) -> int:
         return sum(cause.idle_ns for cause in self.causes)
+
+    def largest(self, most: int) -> list[Cause]:
+        """With a last one for the rest, so that they still add up."""
+        named = [cause for cause in self.causes if cause.name != REST.name][:most]
+        rest_ns = self.total_ns - sum(cause.idle_ns for cause in named)
+        return [*named, Cause(*REST, rest_ns)] if rest_ns else named
 
 
 class _Piece(NamedTuple):
@@ -203,15 +210,15 @@ def _innermost(spans: list[tuple[int, int, Doing]]) -> list[_Piece]:
 def _summed(stacks_ns: Counter[tuple[Doing, ...]], per: int) -> Idle:
     callers_ns: defaultdict[Doing, Counter[str | None]] = defaultdict(Counter)
     for stack, time_ns in stacks_ns.items():
-        callers_ns[stack[-1]][next((one.name for one in stack[-2::-1] if _is_source(one)), None)] += time_ns
+        callers_ns[stack[-1]][_caller(stack)] += time_ns
     ranked = sorted(callers_ns, key=lambda doing: (doing.kind != POOLED, -callers_ns[doing].total()))
     causes = [
         Cause(*doing, callers_ns[doing].total() // per, callers_ns[doing].most_common(1)[0][0])
         for doing in ranked[:_MOST_CAUSES]
     ]
-    causes.sort(key=lambda cause: -cause.idle_ns)
     if rest := ranked[_MOST_CAUSES:]:
         causes.append(Cause(*REST, sum(callers_ns[doing].total() for doing in rest) // per))
+    causes.sort(key=lambda cause: -cause.idle_ns)
     if causes:  # takes what the divisions dropped
         dropped_ns = stacks_ns.total() // per - sum(cause.idle_ns for cause in causes)
         causes[0] = causes[0]._replace(idle_ns=causes[0].idle_ns + dropped_ns)
@@ -230,6 +237,7 @@ def _within(stacks_ns: Counter[tuple[Doing, ...]], per: int) -> Cause | None:
     return Cause(*innermost, under_ns[innermost] // per)
 
 
-def _is_source(doing: Doing) -> bool:
-    """Not <built-in method item of Tensor object>, which says nothing of where it was called."""
-    return doing.kind == FRAME and not doing.name.startswith("<built-in")
+def _caller(stack: tuple[Doing, ...]) -> str | None:
+    """The nearest that is not PyTorch's own, since `_call_impl` and its like call everything."""
+    frames = [one.name for one in stack[-2::-1] if one.kind == FRAME and not one.name.startswith(BUILT_IN)]
+    return min(frames, key=lambda name: name.startswith(("torch/", MODULE_PREFIX)), default=None)

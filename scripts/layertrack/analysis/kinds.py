@@ -6,11 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from layertrack.analysis.measure import Measured
+from layertrack.evidence.names import Sign, signs_of
 
 ByLayer = dict[int, list[Measured]]  # each layer in each pass, without the guides in doubt
 _LIGHT_SHARE = 0.025  # of a layer's time: kernels this light do not make a kind
 _PART_SHARE = 0.1  # of a layer's time: kernels this heavy may be a whole part
 _MOST_TRIED = 32  # the commonest kinds; keeps the search linear where every layer has kernels of its own
+_MOST_INTERVAL_KINDS = 4
+_MIXING, _MLP = (Sign.ATTENTION, Sign.RECURRENCE), (Sign.ACTIVATION, Sign.EXPERT_GEMM)
 _JOINS_SEVERAL, _JOINS_ONE, _RENAMED = 0.7, 0.85, 0.75  # shares of kernels that two layers have in common
 
 
@@ -32,6 +35,21 @@ def kinds_of(by_layer: ByLayer) -> dict[str, list[int]]:
         stated[rows[0].guide.layer.kind_name].append(usual(rows))
     kinds = [sorted(row.layer_id for row in kind) for rows in stated.values() for kind in _by_kernels(rows)]
     return {_letter(at): layer_ids for at, layer_ids in enumerate(sorted(kinds))}
+
+
+def kinds_of_intervals(by_layer: ByLayer) -> dict[str, list[int]]:
+    """From anchor to anchor. An interval holds pieces of two layers, so many kinds would be pairs of kinds."""
+    kinds = kinds_of(by_layer)
+    are_few = len(kinds) <= min(_MOST_INTERVAL_KINDS, max((len(by_layer) + 1) // 2, 1))
+    late = {_next_layers_mixing(usual(by_layer[layer_ids[0]])) for layer_ids in kinds.values()}
+    return kinds if are_few and len(late) <= 1 else {}
+
+
+def _next_layers_mixing(row: Measured) -> frozenset[str]:
+    """Where the anchor comes after its layer's attention. Kinds that differ in these would be one layer off."""
+    names = row.make_up.names
+    telling = [(name, sign) for name in names if (sign := signs_of(name)[0]) in (*_MIXING, *_MLP)]
+    return frozenset(name for name, sign in telling if sign in _MIXING and telling[0][1] in _MLP)
 
 
 def _by_kernels(layers: list[Measured]) -> list[list[Measured]]:

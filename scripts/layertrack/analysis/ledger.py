@@ -25,7 +25,7 @@ from layertrack.analysis.own_time import OwnTime, end_of, name_of, start_of
 from layertrack.analysis.start_waits import start_waits_ns
 from layertrack.evidence.model import Pass
 from layertrack.evidence.names import is_communication, waits_for_ranks
-from layertrack.evidence.steps.timeline import STAGES, Step, Timeline
+from layertrack.evidence.steps.timeline import OTHER, STAGES, Step, Timeline
 from layertrack.trace.index import Gpu, GpuEvent, RowId
 from layertrack.view.guides import Guide, GuideRow, StageSlice
 
@@ -246,7 +246,7 @@ class Ledger:
 
         1. A pass's kernels, then the communication and copies in line with them. Of two passes the shorter comes
            first, since the longer would otherwise leave it no time at all.
-        2. Other kernels, then the communication and copies in line with them.
+        2. In the same way the rest of a stage, such as a head or a pass without guides; then work of no stage.
         3. Communication on a stream of its own, then copies on one.
         """
         order, ranks, passes = self._pass_order, [], set()
@@ -254,12 +254,12 @@ class Ledger:
             event, guide = self.work[place], self.guide_of[place]
             moves = 2 if event.category == "copy" else event.name in self.communication
             if moves and event.stream in self._side_streams:
-                ranks.append(3 * (len(order) + 1) + moves)
+                ranks.append(3 * (len(order) + 2) + moves)
             elif found := guide.source if guide else self._pass_of_replay.get(event.correlation):
                 ranks.append(3 * order[found] + moves)
                 passes.add(found)
             else:
-                ranks.append(3 * len(order) + moves)
+                ranks.append(3 * (len(order) + (self._stages[place] == OTHER)) + moves)
         if len(passes) > 1:
             self.crowded |= passes
         return ranks

@@ -154,7 +154,7 @@ def _name(cause: Cause | None) -> str | None:
 
 def _main_cause(idle: Idle, least_ns: float) -> Cause | None:
     """One that has a name comes before one that is pooled."""
-    large = [cause for cause in (*idle.causes, idle.within) if cause and cause.idle_ns >= least_ns]
+    large = [cause for cause in (*idle.largest(2)[:2], idle.within) if cause and cause.idle_ns >= least_ns]
     return min(large, key=lambda cause: cause.kind == POOLED, default=None)
 
 

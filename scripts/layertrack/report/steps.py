@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from layertrack.analysis.budget import LikeSteps
 from layertrack.analysis.figures import Figures
-from layertrack.analysis.idle import CALL, FRAME, LATE_HOST, LAUNCH_GAPS, NO_LAUNCH, OVERHEAD, QUEUED, REST, Cause
+from layertrack.analysis.idle import BUILT_IN, CALL, FRAME, LATE_HOST, LAUNCH_GAPS, NO_LAUNCH, OVERHEAD, QUEUED, Cause
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.report.blocks import Bar, Block, Caveat, Heading, Look, Report, Sentence, Table, Topic
 from layertrack.report.words import capitalised, counted, lasting, percent, us
 
-_MOST_SAID, _MOST_TABLES, _MOST_KEYS = 3, 4, 200
+_MOST_SAID, _MOST_CAUSES, _MOST_KEYS = 3, 7, 48
 _WORTH_SAYING = 0.05  # of a step
 _WORTH_A_LOOK = 0.1
 _NEGLIGIBLE = 0.005
@@ -23,7 +23,6 @@ _POOLS = {
     LATE_HOST.name: "while the host has yet to launch the next work",
     QUEUED.name: "although the next work is already launched",
     NO_LAUNCH.name: "before work whose launch was not recorded",
-    REST.name: "for many small causes",
 }
 _METHOD = (
     "A step runs from its first GPU work to the next step's. Its figures are those of the median step, "
@@ -39,12 +38,12 @@ def steps_topic(figures: Figures) -> Topic:
     }
     if not shown:
         return Topic("Steps", keys=keys)
-    main, others = shown[0], shown[1:_MOST_SAID]
+    main, others = shown[0], shown[1:]
     suggests = figures.idle_causes.has_frames and not figures.idle_causes.reads_frames
     brief = [
         *(Sentence(step_sentence(like, figures)) for like in others),
         *_idle_sentences(main, suggests_breakdown=suggests),
-        *_rest(figures.steps, shown[:_MOST_SAID]),
+        *_rest(figures.steps, shown),
     ]
     full = [block for like in shown for block in _tables(like, figures)]
     return Topic(
@@ -62,8 +61,8 @@ def steps_topic(figures: Figures) -> Topic:
 def _shown(groups: list[LikeSteps]) -> list[LikeSteps]:
     """The longest of each phase first, so that many sizes of one do not crowd out another."""
     firsts = {like.phase: at for at, like in reversed(list(enumerate(groups)))}
-    chosen = dict.fromkeys([*sorted(firsts.values()), *range(min(len(groups), _MOST_TABLES))])
-    return [groups[at] for at in chosen][:_MOST_TABLES]
+    chosen = dict.fromkeys([*sorted(firsts.values()), *range(min(len(groups), _MOST_SAID))])
+    return [groups[at] for at in chosen][:_MOST_SAID]
 
 
 def _title(like: LikeSteps, figures: Figures) -> str:
@@ -125,13 +124,13 @@ def cause_clause(cause: Cause) -> str:
     """What follows "the GPU idles"."""
     if cause.name in _POOLS:
         return _POOLS[cause.name]
-    says_where = cause.kind == FRAME and not cause.name.startswith("<built-in")
+    says_where = cause.kind == FRAME and not cause.name.startswith(BUILT_IN)
     caller = f", called from {_cut(cause.caller)}" if cause.caller and not says_where else ""
     return f"while the host is in {cause_name(cause)}{caller}"
 
 
 def _idle_text(like: LikeSteps, *, suggests_breakdown: bool) -> str:
-    first, within = like.idle.causes[0], like.idle.within
+    first, within = like.idle.largest(1)[0], like.idle.within
     cause = within if within and within.idle_ns > first.idle_ns else first
     text = (
         f"the GPU idles for {percent(_share(like.idle_ns, like))} of a step; "
@@ -168,12 +167,13 @@ def _tables(like: LikeSteps, figures: Figures) -> Iterator[Block]:
         for name, time_ns in terms_ns.items()
     ]
     yield Table(("stage", "time", "share", "of it communication"), "<>>>", rows).filled()
-    if _share(like.idle_ns, like) < _WORTH_SAYING / 5:
+    if _share(like.idle_ns, like) < _WORTH_SAYING / 5 or [cause.name for cause in like.idle.causes] == [
+        LAUNCH_GAPS.name
+    ]:
         return
     rows = [
         [cause_name(cause), lasting(cause.idle_ns), percent(_share(cause.idle_ns, like)), _cut(cause.caller or "")]
-        for cause in like.idle.causes
-        if cause.idle_ns > _NEGLIGIBLE * like.idle_ns
+        for cause in like.idle.largest(_MOST_CAUSES)
     ]
     yield Table(("the GPU idles for", "time", "share", "called from"), "<>><", rows).filled()
     if within := like.idle.within:
