@@ -219,11 +219,6 @@ BUILDS_DRAFT_TREE = re.compile(r"build_tree")
 # eagle_prepare_next_token_padded_kernel
 PREPARES_DRAFT = re.compile(r"eagle_prepare_")
 
-NORM = re.compile(r"(?i)norm(?!al)|mean.*rsqrt")
-NORMALISES = re.compile(r"(?i)norm(?!al)|rsqrt")
-ATTENTION = re.compile(r"(?i)attention|attn|fmha|flash_(?:fwd|mla)|PagedKV")
-RECURRENCE = re.compile(r"(?i)conv|scan|recurren|delta_rule|mamba|ssm|selective|wkv")
-
 
 @cache
 def signs_of(name: str) -> tuple[Sign, ...]:

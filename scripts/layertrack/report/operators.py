@@ -1,0 +1,220 @@
+"""A layer's operators, their rates, and what to optimise first."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from layertrack.analysis.figures import Figures, Group, Kind
+from layertrack.analysis.headroom import COMMUNICATION, OPERATOR, Headroom, Item, headrooms_of
+from layertrack.analysis.operators import OTHER
+from layertrack.analysis.peaks import MEMORY_REACH, Peaks
+from layertrack.analysis.rates import COMPUTE, CONFIG, LENT, RECORDED, Misfit, Operator, Rate, Rates
+from layertrack.analysis.work import Unknown
+from layertrack.report.blocks import Block, Caveat, Heading, Look, Report, Sentence, Table, Topic
+from layertrack.report.words import lasting, percent, us
+
+_SOURCES = {RECORDED: "the recorded shapes", LENT: "the reference trace's shapes", CONFIG: "the config"}
+_METHOD = (
+    "Rates are calculated from shapes and times, not read from hardware counters. A saving assumes that an operator "
+    "runs as well as the best large GEMMs, which a small one cannot, or that a wait vanishes."
+)
+_MOST_RANKED, _MOST_NAMED, _MOST_KEYS = 6, 5, 12
+_WORTH_NAMING = 0.02  # of a step, or of the layers
+_UNKNOWN_GAIN = 0.03  # of an operator's time: where its limit is not known, any sure saving is worth more of a look
+_LONGEST_NAME = 60
+
+
+def topics_of(figures: Figures, rates: Rates, *, suggests_breakdown: bool) -> Iterator[Topic]:
+    if rates.misfit:
+        yield Topic("", caveats=[Caveat("wrong config", _misfit_text(rates.misfit))])
+    for room in headrooms_of(figures, rates):
+        for number in room.groups:
+            group, operators = figures.groups[number], rates.operators[number]
+            peaks, line = rates.peaks[group.first.pid], _operator_line(group, operators)
+            topic = Topic("", brief=line, keys=_group_keys(room, peaks), group=number)
+            if number == room.groups[0]:
+                hint = _hint(operators) if suggests_breakdown else ""
+                topic = topic._replace(full=[*line, *_ranking(room, peaks)], looks=list(_looks(room, hint)))
+            if any(isinstance(one.rate, Rate) for own in operators.values() for one in own):
+                topic = topic._replace(method=[Sentence(_METHOD, style="aside")])
+            yield topic
+            for kind in group.kinds:
+                own = operators[kind.letter]
+                blocks: list[Block] = [_table(kind, own), *_footnote(own, peaks)]
+                yield Topic("", full=blocks, keys={"operators": list(map(_keys, own))}, group=number, kind=kind.letter)
+
+
+def _misfit_text(misfit: Misfit) -> str:
+    if misfit.widths:
+        proof = "its hidden size is {1:,}, but {name} was recorded with {0:,}".format(
+            *misfit.widths, name=misfit.operator
+        )
+        other = ""
+    else:
+        proof = f"by its widths, {misfit.operator} would run at {misfit.peak_share or 0:.0%} of the GPU's peak"
+        other = " If it is the right one, check --tensor-parallel, the peak, and whether the weights are quantised."
+    return f"{proof}, so it is not this model's. Its depth, and so the labels, may be wrong too.{other}"
+
+
+def _keys(operator: Operator) -> Report:
+    rate = operator.rate if isinstance(operator.rate, Rate) else None
+    keys: Report = {"name": operator.name, "own_us": us(operator.own_ns)}
+    keys |= dict.fromkeys(("tflops", "tb_per_s", "peak_share", "bound", "tb_per_s_at_most", "peak_share_at_most"))
+    if rate:
+        keys |= {"tflops": _rounded(rate.tflops), f"tb_per_s{'_at_most' * rate.is_bound}": _rounded(rate.tb_per_s)}
+        keys[f"peak_share{'_at_most' * rate.is_share_a_bound}"] = _rounded(rate.peak_share)
+        keys["bound"] = None if rate.is_share_a_bound else rate.bound
+    return keys | {
+        "near_limit": bool(rate and rate.is_near_limit),
+        "shapes_from": rate and rate.source,
+        "why_no_rate": operator.rate.why if isinstance(operator.rate, Unknown) else None,
+    }
+
+
+def _rounded(figure: float | None) -> float | None:
+    return None if figure is None else float(f"{figure:.4g}")
+
+
+def _group_keys(room: Headroom, peaks: Peaks) -> Report:
+    ranked = [
+        {"name": item.name, "what": item.what, "own_us": us(item.time_ns), "saving_us": us(item.saving_ns or 0)}
+        | {key: item.group and getattr(item.group.first, key) for key in ("stack", "direction")}
+        for item in room.ranked[:_MOST_KEYS]
+    ]
+    tflops = {math.value: peak for math, peak in peaks.tflops.items()}
+    return {"headroom": ranked, "peaks": {"gpu": peaks.gpu or None, "tflops": tflops, "tb_per_s": peaks.tb_per_s}}
+
+
+def _table(kind: Kind, operators: list[Operator]) -> Table:
+    typical = kind.typical
+    rows = [
+        [one.name, f"{one.own_ns / 1000:,.1f}", f"{one.own_ns / (typical.wall_ns or 1):.0%}", *_rate_cells(one.rate)]
+        for one in (*operators, *[Operator("idle", typical.idle_ns, None)] * (typical.idle_ns >= 50))
+    ]
+    return Table(("operator", "own us", "share", "TFLOP/s", "TB/s", "of peak", "bound by"), "<>>>>><", rows).filled()
+
+
+def _rate_cells(rate: Rate | Unknown | None) -> list[str]:
+    if not isinstance(rate, Rate):
+        return [""] * 4
+    tflops = f"{rate.tflops:,.0f}" if rate.tflops >= 10 else f"{rate.tflops:.2g}"
+    if rate.is_share_a_bound and rate.peak_share == 1:
+        return [tflops, "", "", ""]  # a bound above the peak says nothing
+    share = f"{'<= ' * rate.is_share_a_bound}{rate.peak_share:.0%}" if rate.peak_share else ""
+    bound = "" if rate.is_share_a_bound else f"{rate.bound or ''}{', near the limit' * rate.is_near_limit}"
+    return [tflops, f"{'<= ' * rate.is_bound}{rate.tb_per_s:.2f}", share, bound]
+
+
+def _footnote(operators: list[Operator], peaks: Peaks) -> Iterator[Sentence]:
+    rated = [(one.name, one.rate) for one in operators if isinstance(one.rate, Rate)]
+    sources, reasons = defaultdict(list), defaultdict(list)
+    for name, rate in rated:
+        sources[_SOURCES[rate.source]].append(name)
+    for one in operators:
+        if isinstance(one.rate, Unknown):
+            reasons[one.rate.why].append(one.name)
+    said = []
+    if sources:
+        each = [source + f" ({', '.join(own)})" * (len(sources) > 1) for source, own in sources.items()]
+        said.append(f"Rates are calculated from {_listed(each)}.")
+    if any(rate.is_bound for _, rate in rated):
+        said.append("The experts' bytes depend on the routing, so only a bound is known.")
+    if any(not rate.peak_share for _, rate in rated):
+        flags = _listed(["--peak-tflops", *["--peak-tb-per-s"] * (not peaks.tb_per_s)])
+        said.append(f"For a share of the peak of {peaks.gpu[:_LONGEST_NAME] or 'this GPU'}, pass {flags}.")
+    said += [
+        f"No rate{f' for {_listed(own)}' * (len(reasons) > 1 or bool(rated))}: {why}." for why, own in reasons.items()
+    ]
+    if said:
+        yield Sentence(" ".join(said), style="aside")
+
+
+def _listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def _operator_line(group: Group, operators: dict[str, list[Operator]]) -> list[Sentence]:
+    times_ns = Counter[str]()
+    for kind in group.kinds:
+        times_ns.update({one.name: len(kind.layers) * one.own_ns for one in operators[kind.letter]})
+    all_ns = sum(len(kind.layers) * kind.typical.wall_ns for kind in group.kinds) or 1
+    largest = [
+        (name, ns / all_ns) for name, ns in times_ns.most_common(_MOST_NAMED + 1) if ns >= _WORTH_NAMING * all_ns
+    ]
+    if {name for name, _ in largest} <= {OTHER}:
+        return []
+    return [Sentence(f"By operator: {', '.join(f'{name} {share:.0%}' for name, share in largest)}.", style="item")]
+
+
+def _whole(room: Headroom) -> str:
+    return "a step" if room.is_of_a_step else "a pass's layers"
+
+
+def _name(item: Item, room: Headroom) -> str:
+    if item.what != OPERATOR or not item.group:
+        name = item.name if len(item.name) <= _LONGEST_NAME else f"...{item.name[3 - _LONGEST_NAME :]}"
+        return "exposed communication" if item.what == COMMUNICATION else f"idle: {name}"
+    first, others = item.group.first, [one.group.first for one in room.items if one.group]
+    marks = [first.stack] * any(other.stack != first.stack for other in others)
+    marks += [first.direction] * (first.direction != "forward")
+    return item.name + f" ({', '.join(marks)})" * bool(marks)
+
+
+def _pace(rate: Rate) -> str:
+    peak = "arithmetic" if rate.bound == COMPUTE else "bandwidth"
+    return f"{'at most ' * rate.is_share_a_bound}{percent(rate.peak_share or 0)} of peak {peak}"
+
+
+def _ranking(room: Headroom, peaks: Peaks) -> Iterator[Block]:
+    rows = [
+        [
+            *(_name(item, room), lasting(item.time_ns), lasting(item.saving_ns or 0)),
+            *(percent((item.saving_ns or 0) / room.total_ns), _pace(item.rate) if item.rate else ""),
+        ]
+        for item in room.ranked[:_MOST_RANKED]
+    ]
+    if rows:
+        yield Heading("What to optimise first")
+        yield Table(("", "takes", "could save", f"of {_whole(room)}", "runs at"), "<>>><", rows).filled()
+    said = []
+    if near := room.near_limit[:_MOST_NAMED]:
+        said.append(f"Already near the limit: {_listed([_name(item, room) for item in near])}.")
+    unranked = [
+        f"{_name(item, room)} {percent(item.time_ns / room.total_ns)}"
+        for item in room.items
+        if _has_no_limit(item) and item.time_ns >= _WORTH_NAMING * room.total_ns
+    ]
+    if rows and unranked:
+        said.append(f"Not ranked, as their limits are not known: {', '.join(unranked[:_MOST_NAMED])}.")
+    if any(item.rate for item in room.items):
+        said.append(
+            f"The best kernels reach {peaks.compute_reach:.0%} of peak arithmetic or {MEMORY_REACH:.0%} of bandwidth."
+        )
+    if said:
+        yield Sentence(" ".join(said), style="aside")
+
+
+def _has_no_limit(item: Item) -> bool:
+    return item.saving_ns is None or bool(item.rate and item.rate.is_share_a_bound and not item.saving_ns)
+
+
+def _hint(operators: dict[str, list[Operator]]) -> str:
+    has_rates = any(isinstance(one.rate, Rate) for own in operators.values() for one in own)
+    return "" if has_rates else " --breakdown lists them all, with rates where shapes are known."
+
+
+def _looks(room: Headroom, hint: str) -> Iterator[Look]:
+    """Idle time and communication are offered with the steps."""
+    best = next((item for item in room.ranked if item.rate), None)
+    if best and best.rate and best.saving_ns:
+        share = best.saving_ns / room.total_ns
+        saving = f"{lasting(best.saving_ns)}, {percent(share)} of {_whole(room)}"
+        yield Look(share, Sentence(f"{_name(best, room)} runs at {_pace(best.rate)}, and could save {saving}."))
+    largest = next((item for item in room.items if item.what == OPERATOR), None)
+    if largest and largest.name != OTHER:
+        share = largest.time_ns / room.total_ns
+        takes = f"{lasting(largest.time_ns)}, {percent(share)} of {_whole(room)}"
+        said = f"{_name(largest, room)} is the largest operator: {takes}."
+        near = " It is already near the GPU's limit." * (largest in room.near_limit)
+        yield Look(_UNKNOWN_GAIN * share, Sentence(said + (near or hint)))
