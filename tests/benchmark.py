@@ -2,6 +2,7 @@
 
     python3 tests/benchmark.py TRACE.json.gz [--copies 1 10] [--runs 5] [-- FLAGS FOR THE SCRIPT]
     python3 tests/benchmark.py --gpu-only 100000 1000000 [--streams 144]
+    python3 tests/benchmark.py TRACE.json.gz --against RELEASE    # a checkout of another version, which takes turns too
 
 The job is add_layer_track.py with labels, lanes and self-check, from .json.gz to .json.gz, in a process of its own
 and with its bytecode cached. The round trip reads the same file and writes plain JSON. The two take turns.
@@ -86,9 +87,9 @@ def measure(command, folder):
     return cost
 
 
-def job(trace, flags, folder):
+def job(trace, flags, folder, script=SCRIPT):
     output = folder / "out.json.gz"
-    return measure([SCRIPT, "--trace", trace, "--output", output, "--max-gpu-lanes", 10, *flags], folder)
+    return measure([script, "--trace", trace, "--output", output, "--max-gpu-lanes", 10, *flags], folder)
 
 
 def round_trip(trace, folder):
@@ -104,22 +105,28 @@ def figures(costs):
 def compare(label, trace, flags, options, folder):
     with gzip.open(trace) as file:
         size = sum(map(len, iter(lambda: file.read(1 << 20), b"")))
-    jobs, trips = [], []
+    jobs, trips, earlier = [], [], []
     for _ in range(options.runs):
         jobs.append(job(trace, flags, folder))
+        if options.against:
+            earlier.append(job(trace, flags, folder, options.against))
         if size <= LARGEST_ROUND_TRIP_BYTES and not options.job_only:
             trips.append(round_trip(trace, folder))
     line = f"{label}: {size / 1e6:,.0f} MB; job {figures(jobs)}"
+    if earlier:
+        wall, cpu, peak = (min(c[at] for c in jobs) / min(c[at] for c in earlier) - 1 for at in range(3))
+        line += f"; other version {figures(earlier)}; change {wall:+.0%}, CPU {cpu:+.0%}, memory {peak:+.0%}"
     if trips:
         best, middle = (pick(c.wall_s for c in trips) / pick(c.wall_s for c in jobs) for pick in (min, median))
         line += f"; round trip {figures(trips)}; {best:.1f} times as fast (by medians {middle:.1f})"
     print(line, flush=True)
 
 
-def cache_bytecode(folder):
+def cache_bytecode(folder, scripts):
     small = folder / "small.json.gz"
     write_gpu_only(small, 2000, 1)
-    job(small, ["--num-layers", DEPTH], folder)
+    for script in filter(None, scripts):
+        job(small, ["--num-layers", DEPTH], folder, script)
     round_trip(small, folder)
 
 
@@ -141,10 +148,11 @@ def main():
     parser.add_argument("--streams", type=int, default=1)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--job-only", action="store_true", help="leave out the round trip")
+    parser.add_argument("--against", type=lambda root: Path(root, "scripts", SCRIPT.name), metavar="RELEASE")
     options = parser.parse_args(own.split("\0") if own else ["--help"])
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        cache_bytecode(folder)
+        cache_bytecode(folder, [SCRIPT, options.against])
         made = folder / "made.json.gz"
         for copies in options.copies if options.trace else []:
             if copies > 1:
