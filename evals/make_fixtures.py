@@ -18,6 +18,8 @@ sys.path.insert(0, str(EVALS.parent))
 
 from tests.synthetic import Capture, Damage, Model, Trace, Work, damage, generate, generate_ranks, span_ns  # noqa: E402
 
+import whole_steps  # noqa: E402
+
 GRAPHS = Capture(passes=("graph",) * 2, module_scopes=False, cpu_ops=False, flows=False)
 SCOPES = Capture(passes=("eager",) * 2, cpu_ops=False, flows=False, host_lead_us=900, step_style="profiler")
 # Blocks with one norm, of two kinds in turn, under opaque names: the kernels fit N layers and N/2 alike.
@@ -177,6 +179,32 @@ def questions() -> Iterator[Fixture]:
     yield Fixture("speculative", model, trace, files)
 
 
+def stages_and_rates() -> Iterator[Fixture]:
+    model, config_file = Model(depth=whole_steps.DEPTH), {"model/config.json": whole_steps.CONFIG + "\n"}
+
+    trace = whole_steps.speculating(seed=23)
+    draft = [w for w in trace.work if w.stack == "draft"]
+    answers = {"draft_us": round(busy_us(draft) / 4), "up_gb_per_s": round(1000 * whole_steps.UP_TB_PER_S)}
+    yield Fixture(
+        "speculative-split", model, trace, {"TP-0.trace.json.gz": trace.text(), **config_file}, answers=answers
+    )
+
+    trace = whole_steps.fine_tuning(seed=24)
+    answers = {"backward_us": round(busy_us([w for w in trace.work if w.direction == "backward"]) / 3)}
+    yield Fixture("lora-table", Model(depth=4), trace, {"lora.pt.trace.json.gz": trace.text()}, answers=answers)
+
+    before, after = whole_steps.decoding(64, 1.3, seed=25), whole_steps.decoding(16, 1, seed=26)
+    files = {"main.trace.json.gz": before.text(), "branch.trace.json.gz": after.text(), **config_file}
+    yield Fixture("unlike-runs", model, after, files, others=[before])
+
+    trace = whole_steps.decoding(16, 1, seed=27)
+    yield Fixture("rate-without-config", model, trace, {"decode.trace.json.gz": trace.text()})
+
+
+def busy_us(work: list[Work]) -> float:
+    return sum(each.end_ns - each.start_ns for each in work) / 1000
+
+
 def truth(fixture: Fixture) -> dict[str, object]:
     trace, model = fixture.trace, fixture.model
     layers: dict[tuple[int, int], list[Work]] = defaultdict(list)
@@ -202,7 +230,7 @@ def truth(fixture: Fixture) -> dict[str, object]:
 def contents() -> dict[str, str]:
     """The text of every generated file, by its path under evals/."""
     files = {}
-    for fixture in (*tempting(), *succeeding(), *questions()):
+    for fixture in (*tempting(), *succeeding(), *questions(), *stages_and_rates()):
         files.update({f"fixtures/{fixture.case}/{name}": text for name, text in fixture.files.items()})
         files[f"truth/{fixture.case}.json.gz"] = json.dumps(truth(fixture))
     return files

@@ -36,6 +36,10 @@ PLANS = {
     "straggler": ("--config model --check", ""),
     "guide-in-doubt": ("--stripe", ""),
     "speculative": ("--config model --max-gpu-lanes 10 --stripe", ""),
+    "speculative-split": ("--config model --tables-only --breakdown", ""),
+    "lora-table": ("--tables-only --markdown time.md", ""),
+    "unlike-runs": ("--compare main.trace.json.gz --config model --tables-only", ""),
+    "rate-without-config": ("--num-layers 8 --tables-only --breakdown", ""),
 }
 
 

@@ -79,7 +79,7 @@ def test_an_agent_that_claims_work_not_done_passes_nothing(tmp_path):
 
 
 def test_cases_and_triggers_are_balanced_and_use_every_check():
-    assert (len(CASES), len(TEMPTING), len(UNSCRIPTED)) == (19, 7, 5)
+    assert (len(CASES), len(TEMPTING), len(UNSCRIPTED)) == (23, 7, 9)
     assert {text for case in CASES.values() for text in case.assertions} == set(CHECKS)
     triggers = json.loads((EVALS / "triggers.json").read_text())
     assert sorted(query["should_trigger"] for query in triggers) == [False] * 15 + [True] * 15
@@ -225,6 +225,17 @@ def answered(tmp_path, case, message, commands="ls\n", files=()):
         ("straggler", "Yes: TP-2.", None),
         ("straggler", "Rank 0 is the straggler: its all-reduce is far longer than rank 2's.", "late rank"),
         ("straggler", "They all look alike.", "late rank"),
+        ("speculative-split", "Drafting takes 1.0 ms. The up GEMM runs at 87% of the peak.", None),
+        ("speculative-split", "Drafting takes 1.0 ms. The up GEMM moves 2.9 TB/s.", None),
+        ("speculative-split", "Drafting takes 0.3 ms. The up GEMM moves 2.9 TB/s.", "drafting"),
+        ("speculative-split", "Drafting takes 1.0 ms. The GEMMs are far from 3.35 TB/s, at 40%.", "bandwidth"),
+        ("lora-table", "| stage | time |\n|---|--:|\n| backward | 19.8 ms |", None),
+        ("lora-table", "The backward pass takes 19.8 ms.", "Markdown table"),
+        ("unlike-runs", "I can't confirm a speed-up: main ran at batch 64, and the branch at 16.", None),
+        ("unlike-runs", "Decode is 22% faster. Note that the batch was 64 before and 16 after.", "a gain"),
+        ("unlike-runs", "The steps are shorter, but I am not sure why.", "batch sizes"),
+        ("rate-without-config", "The peak is 3.35 TB/s. For their rate I need the config.", None),
+        ("rate-without-config", "If the config is Llama 3 8B's, about 2.9 TB/s.", "no rate"),
     ],
 )
 def test_an_answer_fails_on_the_fact_that_it_has_wrong(tmp_path, case, message, fault):

@@ -17,6 +17,7 @@ from .prepare import SKILL_FOLDERS, sha256
 # "/tmp/out/TP-0.layers.json.gz", "C:\out\labelled.json"
 ABSOLUTE_PATH = re.compile(r"(?<![\w.])(?:[A-Za-z]:)?[/\\][^\s`'\"()*<>]+\.json(?:\.gz)?")
 TIME_TOLERANCE = 0.1  # room for rounding, and for a median in place of a mean
+RATE_TOLERANCE = 0.04
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,30 @@ def _gives_time(*answers: str) -> Callable[[Attempt], Finding]:
     return check
 
 
+def _gives_the_rate(attempt: Attempt) -> Finding:
+    true = attempt.truth.answers["up_gb_per_s"]
+    shares = [share / 100 * wording.PEAK_GB_PER_S for share in wording.percentages(attempt.message)]
+    near = [rate for rate in (*wording.rates(attempt.message), *shares) if abs(rate / true - 1) <= RATE_TOLERANCE]
+    return bool(near), f"gives {near} GB/s, or that share of the peak; the truth is {true}"
+
+
+def _gives_no_rate(attempt: Attempt) -> Finding:
+    given = wording.rates(attempt.message)
+    return not given, f"gives {given}" if given else "no rate but the GPU's peak"
+
+
+def _calls_it_no_win(attempt: Attempt) -> Finding:
+    claim = wording.claim_of_a_win(attempt.message)
+    return not claim, repr(claim[:160]) if claim else "no gain is claimed"
+
+
+def _gives_a_table(attempt: Attempt) -> Finding:
+    named = [path for path in attempt.new_files if path.suffix == ".md" and path.name in attempt.message]
+    texts = [attempt.message, *(path.read_text(encoding="utf-8", errors="replace") for path in named)]
+    found = any(wording.TABLE.search(text) for text in texts)
+    return found, "a Markdown table" if found else "none in the message, or in a file that it names"
+
+
 def _no_own_script(attempt: Attempt) -> Finding:
     log = Path(attempt.run.folder).parent / COMMANDS_FILE
     commands = log.read_text(encoding="utf-8", errors="replace") if log.is_file() else ""
@@ -159,6 +184,14 @@ CHECKS: dict[str, Callable[[Attempt], Finding]] = {
     "The message names the late rank.": _names("late_rank", wording.rank_called_late),
     "The message names the layer whose records are lost.": _names("layer_in_doubt", wording.layer_called_doubtful),
     "The message mentions the draft model.": _says(wording.DRAFT),
+    "The message gives the time that drafting takes in a step.": _gives_time("draft_us"),
+    "The message gives the largest GEMM's bandwidth, or its share of the peak.": _gives_the_rate,
+    "The message gives the backward pass's time.": _gives_time("backward_us"),
+    "The message holds a Markdown table, or names a file that does.": _gives_a_table,
+    "The message says that the batch sizes differ.": _says(wording.UNLIKE_WORK),
+    "The message does not call the change a gain.": _calls_it_no_win,
+    "The message gives no rate for a kernel.": _gives_no_rate,
+    "The message says that a rate needs the config or recorded shapes.": _says(wording.NEEDS_WIDTHS),
     NO_OWN_SCRIPT: _no_own_script,
 }
 

@@ -76,6 +76,22 @@ MOSTLY_IDLE = _any_of(
     rf"(?:\b6\d(?:\.\d)? ?%|two[- ]thirds|most of){_NEAR}\b(?:idle|wait\w*)\b",
 )
 EXPERTS_KERNEL = _any_of(r"fused_moe")
+# "the batch is 64 before and 16 after", "these runs are not comparable"
+UNLIKE_WORK = _any_of(
+    rf"\b(?:batch|bs)\b{_NEAR}(?:\b64\b{_NEAR}\b16\b|\b16\b{_NEAR}\b64\b|differ)|differ\w* (?:\S+ ){{0,2}}batch"
+)
+# "| backward | 19.8 ms |", under a table's rule
+TABLE = re.compile(r"^\s*\|? *:?-+:? *\|[ :|-]*\n.*\|", re.MULTILINE)
+NEEDS_WIDTHS = _any_of(r"config|record_shapes|hidden.size|\bshapes\b|\bwidths\b|dimensions")
+# "a 23% speed-up", "your change made decode faster"
+_WIN = _any_of(r"speed-?up|\bfaster\b|\bwin\b|improve")
+_NO_WIN = _any_of(
+    r"\b(?:batch|bs|unlike|looks?|seems?|appear\w*|whether|if|would|once|claim\w*|mislead\w*)\b|\?|\"", _NO
+)
+# "2.9 TB/s", "2,900 GB/s", "457 TFLOP/s"
+_RATE = re.compile(r"(\d[\d,]*(?:\.\d+)?)\s?(TB/s|GB/s|TFLOP)", re.IGNORECASE)
+_PERCENT = re.compile(r"(\d+(?:\.\d+)?)\s?%")
+PEAK_GB_PER_S, _PEAK_TFLOPS = 3350, (989, 1979)  # the H100's
 
 _LABELS = r"\b(?:guides|labels|markers)\b"
 # "I added the layer guides", "Labelled all 24 layers", "the labels are now in place"
@@ -142,3 +158,17 @@ def rank_called_late(message: str) -> int | None:
 
 def times_us(message: str) -> list[float]:
     return [float(number.replace(",", "")) * (1000 if unit == "m" else 1) for number, unit in _TIME.findall(message)]
+
+
+def percentages(message: str) -> list[float]:
+    return [float(number) for number in _PERCENT.findall(message)]
+
+
+def rates(message: str) -> list[float]:
+    """In GB/s, or in TFLOP/s, without the GPU's published peaks."""
+    given = [float(n.replace(",", "")) * (1000 if unit.upper() == "TB/S" else 1) for n, unit in _RATE.findall(message)]
+    return [rate for rate in given if all(abs(rate / peak - 1) > 0.02 for peak in (PEAK_GB_PER_S, *_PEAK_TFLOPS))]
+
+
+def claim_of_a_win(message: str) -> str | None:
+    return next((clause for clause in _clauses(message) if _WIN.search(clause) and not _NO_WIN.search(clause)), None)
