@@ -17,8 +17,7 @@ from layertrack.kernel_names import short_name, short_names
 from layertrack.report.blocks import Caveat, Sentence
 from layertrack.report.label_sentences import has_directions
 from layertrack.report.steps import cause_clause
-from layertrack.report.typical import PART_NAMES as PART_NAMES
-from layertrack.report.typical import PARTS_SOURCES as PARTS_SOURCES
+from layertrack.report.typical import PART_NAMES
 from layertrack.report.words import capitalised, counted, lasting, percent, ranges
 
 HOST_TIME = Caveat("host time", "these figures say nothing of a GPU.")

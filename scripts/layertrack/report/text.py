@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from textwrap import TextWrapper
 
 from layertrack.report.blocks import Block, Heading, Sentence, Table
-from layertrack.report.words import aligned
 
 WIDTH = 120
+_NARROWEST = 56  # a short kernel name and its indent
 _GLUE = "\ud800"  # keeps a number beside its unit; half a surrogate pair, so no text that was decoded holds it
 _UNIT = re.compile(r"(?<=\d) (?=[um]?s\b)")
 
@@ -24,8 +24,19 @@ def _lines(block: Block) -> Iterator[str]:
     elif isinstance(block, Sentence):
         yield from _wrapped(block.text, "" if block.style == "plain" else "  ")
     elif isinstance(block, Table) and block.rows:
-        table = block.filled()
-        yield from (f"    {line}" for line in aligned([table.headings, *table.rows], table.sides))
+        yield from _table_lines(block.filled())
+
+
+def _table_lines(table: Table) -> Iterator[str]:
+    """A last column of text wraps within itself, where that leaves it room."""
+    rows = [table.headings, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        *cells, last = (f"{cell:{side}{width}}" for cell, side, width in zip(row, table.sides, widths, strict=True))
+        start = "    " + "".join(f"{cell}  " for cell in cells)
+        wraps = table.sides[-1] == "<" and len(start) <= WIDTH - _NARROWEST
+        first, *rest = (_wrapped(last, " " * len(start)) if wraps else []) or [start + last]
+        yield from ((start + first[len(start) :]).rstrip(), *rest)
 
 
 def _wrapped(text: str, indent: str) -> list[str]:

@@ -16,10 +16,6 @@ def lasting(time_ns: float) -> str:
     return f"{round(time_ns / 1000, 1) + 0:.1f} us"
 
 
-def duration(time_us: float) -> str:
-    return lasting(time_us * 1000)
-
-
 def us(time_ns: float) -> float:
     return round(time_ns / 1000, 3)
 
@@ -55,12 +51,3 @@ def typeset(text: str) -> str:
     """With the signs that a terminal may lack, and each unit kept beside its number."""
     text = re.sub(r"(?<=\d) us\b| us$", " µs", text).replace(" -> ", " → ")
     return re.sub(r"(?<=\d) (?=[µm]?s\b)", NO_BREAK, text)
-
-
-def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
-    """A table for the terminal. `sides` has < or > for each column."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()
-        for row in rows
-    ]
