@@ -6,9 +6,9 @@ import argparse
 from typing import TYPE_CHECKING, NamedTuple
 
 from layertrack.cli.console import Progress, say_lines
-from layertrack.cli.interim import operator_topics
 from layertrack.cli.job import Outcome, Told, about, head_start, open_trace, require_file, require_worker_trace
 from layertrack.cli.measure import measure, step_topics
+from layertrack.cli.operators import operator_topics
 from layertrack.cli.outputs import output_paths, require_free_names, write_outputs
 from layertrack.cli.ranks import rank_topic
 from layertrack.cli.request import depths_of, request_for
