@@ -26,7 +26,7 @@ def commands(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "references/anchors.md", "references/layer-table.md", "references/interface.md"]
+    "name", ["README.md", "references/anchors.md", "references/steps.md", "references/interface.md"]
 )
 def test_commands_on_the_sample_succeed(tmp_path, name):
     (tmp_path / SAMPLE).parent.mkdir(parents=True)
