@@ -30,8 +30,9 @@ _DRIFT = 2e-5
 _TOGETHER_SHARE = 0.8  # of a channel's collectives
 _ONE_HOST_NS = 50_000  # the clocks of one host's GPUs differ by less
 _ENOUGH = 24  # collectives, for a median that chance does not move much
+_FEWEST = 3
 _STEADIER = 0.5  # than chance, with enough collectives
-_FAR_STEADIER = 0.1  # with fewer
+_FAR_STEADIER = 0.1  # with fewer, and then in every one
 _LAG = 4  # collectives: over several layers, ranks that never meet drift further apart
 _EDGE_STEPS = 24  # where clocks differ, the captures must open within so many steps of one another
 _SAMPLE = 128  # collectives, to judge an offset by
@@ -76,14 +77,16 @@ def meetings_of(ranks: Sequence[Rank]) -> Met:
     met = Met([], [[] for _ in ranks], matcher.clocks_ns)
     # The busiest channel shows the clocks best, and the others then go by them.
     for (_, channel), own in sorted(tracks.items(), key=lambda entry: -len(list(entry[1][0].ends_ns()))):
-        own.sort(key=_Track.mean_length_ns)  # the rank that waits least shows how long the exchange itself takes
-        meetings = list(matcher.meetings(channel, own, trusts_names=False))
-        meetings = meetings or list(matcher.meetings(channel, own, trusts_names=True))
+        meetings = matcher.meetings(channel, own)
         met.meetings.extend(meetings)
-        paired = {rank for group in {meeting.ranks for meeting in meetings} for rank in group}
-        for track in (track for track in own if track.rank not in paired):
+        for track in _lone(own, meetings):
             met.lone_channels[track.rank].append(channel)
     return met
+
+
+def _lone(tracks: list[_Track], meetings: list[Meeting]) -> list[_Track]:
+    paired = {rank for group in {meeting.ranks for meeting in meetings} for rank in group}
+    return [track for track in tracks if track.rank not in paired]
 
 
 class _Matcher:
@@ -92,8 +95,20 @@ class _Matcher:
         self.clocks_ns = [0] * len(ranks)
         self._clock_of = list(range(len(ranks)))  # equal for ranks whose clocks have been compared
 
-    def meetings(self, channel: Channel, tracks: list[_Track], *, trusts_names: bool) -> Iterator[Meeting]:
-        """Only those that every rank of the group holds."""
+    def meetings(self, channel: Channel, tracks: list[_Track]) -> list[Meeting]:
+        # The rank that waits least leads, since it shows how long the exchange itself takes.
+        tracks = sorted(tracks, key=_Track.mean_length_ns)
+        found = list(self._in_groups(channel, tracks, trusts_names=False))
+        if not found:
+            return list(self._in_groups(channel, tracks, trusts_names=True))
+        if lone := _lone(tracks, found):  # its peer may have ended near enough to another group to be taken for theirs
+            order = sorted(tracks, key=lambda track: not any(track is other for other in lone))
+            again = list(self._in_groups(channel, order, trusts_names=False))
+            return again if len(_lone(tracks, again)) < len(lone) else found
+        return found
+
+    def _in_groups(self, channel: Channel, tracks: list[_Track], *, trusts_names: bool) -> Iterator[Meeting]:
+        """Only the collectives that every rank of a group holds."""
         while tracks:
             leader, *others = tracks
             partners, tracks = {}, []
@@ -115,14 +130,11 @@ class _Matcher:
         is_known = self._clock_of[first.rank] == self._clock_of[second.rank]
         are_contemporary = self._ranks[first.rank].origin.gap_ns(self._ranks[second.rank].origin) < 0
         pairs = list(_pairs(first, second, offset_ns))
-        together = _together(first, second, pairs, offset_ns)
-        if not together and len(pairs) >= _ENOUGH:
-            found_ns = median_low(_distances_ns(first, second, pairs))
-            together = _together(first, second, pairs, found_ns) if abs(found_ns - offset_ns) < _ONE_HOST_NS else []
-        if together:
-            self._set_clock(first.rank, second.rank, offset_ns)
-            return pairs if is_sure else together
-        if not is_known and (steady_ns := _steady_offset_ns(first, second)) is not None:
+        for near_ns in _near_offsets_ns(first, second, pairs, offset_ns):
+            if together := _together(first, second, pairs, near_ns):
+                self._set_clock(first.rank, second.rank, near_ns)
+                return pairs if is_sure else together
+        if not is_known and (steady_ns := _steady_offset_ns(first, second, are_contemporary)) is not None:
             shifted = list(_pairs(first, second, steady_ns))
             together = _together(first, second, shifted, steady_ns)
             if together or (is_sure and are_contemporary):
@@ -182,8 +194,16 @@ def _together(first: _Track, second: _Track, pairs: list[Pair], offset_ns: int) 
     return found if len(found) >= _TOGETHER_SHARE * len(pairs) else []
 
 
-def _steady_offset_ns(first: _Track, second: _Track) -> int | None:
-    """The distance between the two clocks, if the collectives' ends show one."""
+def _near_offsets_ns(first: _Track, second: _Track, pairs: list[Pair], offset_ns: int) -> Iterator[int]:
+    yield offset_ns
+    if 0 < abs(offset_ns) < _ONE_HOST_NS:  # it may have come from ranks that only happened to keep pace
+        yield 0
+    if len(pairs) >= _ENOUGH and abs((found_ns := median_low(_distances_ns(first, second, pairs))) - offset_ns) < _ONE_HOST_NS:
+        yield found_ns
+
+
+def _steady_offset_ns(first: _Track, second: _Track, are_contemporary: bool) -> int | None:
+    """The distance between the two clocks, if the collectives' ends show one. Another capture needs more to show it."""
     offsets_ns = {
         other.end_ns - own.end_ns
         for own_count, other_count in ((2, _EDGE_STEPS), (_EDGE_STEPS, 2))
@@ -197,11 +217,18 @@ def _steady_offset_ns(first: _Track, second: _Track) -> int | None:
     for offset_ns in offsets_ns:
         distances_ns = _distances_ns(first, second, list(islice(_pairs(first, second, offset_ns), _SAMPLE)))
         samples = min(len(distances_ns), len(chance_ns))
-        lag, share = (_LAG, _STEADIER) if samples >= _ENOUGH else (1, _FAR_STEADIER)
-        if samples > 2 and (wander_ns := _wander_ns(distances_ns, lag)) <= share * _wander_ns(chance_ns, lag):
+        if samples >= _ENOUGH:
+            wander_ns = median(_changes_ns(distances_ns, _LAG))
+            is_steady = wander_ns <= _STEADIER * median(_changes_ns(chance_ns, _LAG))
+        elif samples >= _FEWEST and are_contemporary:
+            wander_ns = max(_changes_ns(distances_ns, 1))
+            is_steady = wander_ns <= _FAR_STEADIER * median(_changes_ns(chance_ns, 1))
+        else:
+            continue
+        if is_steady:
             found.append((wander_ns, -len(distances_ns), abs(offset_ns), median_low(distances_ns[:_ENOUGH])))
     return min(found)[-1] if found else None
 
 
-def _wander_ns(distances_ns: list[int], lag: int) -> float:
-    return median(abs(later - own) for later, own in zip(distances_ns[lag:], distances_ns, strict=False))
+def _changes_ns(distances_ns: list[int], lag: int) -> list[int]:
+    return [abs(later - own) for later, own in zip(distances_ns[lag:], distances_ns, strict=False)]

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from statistics import fmean, median
+from statistics import fmean, median, median_high, median_low
 from typing import NamedTuple
 
 from layertrack.analysis.arrivals import LayerKey, Rank, RankPass
@@ -16,9 +16,10 @@ from layertrack.analysis.lateness import Lateness, lateness_of
 from layertrack.analysis.meetings import Met, meetings_of
 
 LATE, NONE_LATE, UNKNOWN = "late", "none", "unknown"
-# Some rank is always last. It is a straggler if it costs the others this share of a pass more than the usual rank does,
+# Some rank is always last. It is a straggler if it waits this share of a pass less than the usual rank of its group,
 _NOTABLE_SHARE = 0.02
-# and this many times as much: where the ranks take turns, as with unevenly loaded experts, none is to blame.
+# and causes this many times the usual rank's wait: where ranks take turns, as with unevenly loaded experts, none is to
+# blame. What it causes is no measure of the first: the ranks of one slow host share that between them.
 _NOTABLE_FACTOR = 2
 _ABOUT_AS_LONG = 0.8
 _NOTABLE_OPENING_NS = 10**6  # profilers start further apart than this
@@ -244,10 +245,15 @@ def _waits(key: tuple[str, str, str], delays: list[Delay], opening_ns: Counter[t
             caused_ns[delay.late.rank][delay.late.arrival.layer_id] += round(delay.wait_ns)
     charges = {rank: _Charge.of(own) for rank, own in blamed.items()}
     notable_ns = _NOTABLE_SHARE * pass_ns * count
+    waited_ns = Counter[Rank]()
+    for charge in charges.values():
+        waited_ns.update(charge.waiters_ns)
     stragglers = []
     for rank, charge in sorted(charges.items(), key=lambda entry: -entry[1].wait_ns):
-        usual_ns = median(other.wait_ns for other in charges.values() if other is not charge)
-        if charge.wait_ns > max(usual_ns + notable_ns, _NOTABLE_FACTOR * usual_ns):
+        usual_ns = median_high(other.wait_ns for other in charges.values() if other is not charge)
+        if charge.wait_ns <= _NOTABLE_FACTOR * usual_ns:
+            break
+        if median_low(waited_ns[way.rank] for way in charge.delays[0].others) - waited_ns[rank] > notable_ns:
             stragglers.append(_straggler(rank, charge, taken[rank]))
     return Waits(
         ranks,
@@ -260,7 +266,7 @@ def _waits(key: tuple[str, str, str], delays: list[Delay], opening_ns: Counter[t
         caused_ns,
         sorted({layer.layer_id for rank in ranks for layer in rank.compute_ns if layer[:2] == key[:2]}),
         {rank: charge.wait_ns for rank, charge in charges.items()},
-        sum((charge.waiters_ns for charge in charges.values()), Counter()),
+        waited_ns,
         Counter(delay.late.rank for delay in delays if delay.wait_ns),
         stragglers,
         [rank for rank, wait_ns in unseen_ns.items() if wait_ns > notable_ns],

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,26 +42,48 @@ def answer_folder(found: Found, folder: Path, options: argparse.Namespace) -> Ou
     compared = compare_ranks(ranks, are_all_read=not (failed or found.archives))
     causes = host_causes(compared, lambda file: open_trace(options.trace / file, Progress(), salvage=options.salvage))
     words = RankWords(compared, causes)
-    answer = _answer(found, words, {}, options)
-    if options.breakdown:  # a trace's row is too wide for the terminal
-        answer = answer._replace(topics=[answer.topics[0], answer.topics[1]._replace(full=()), *answer.topics[2:]])
+    spans_files = any(len({rank.origin.file for rank in capture.ranks}) > 1 for capture in compared.captures)
+    is_sweep = bool(options.compare) and not (spans_files or options.compare.is_dir())
+    changed, gate = _changed(found.results, "run" if is_sweep else "rank", options)
+    answer_with = partial(_answer, found, words, changed, is_sweep, options)
+    answer = answer_with({})
     lines = summary_lines(answer, breakdown=options.breakdown, room=_ROOM)
-    if done and (options.breakdown or options.compare):
+    if done and (options.breakdown or options.compare) and not is_sweep:
         lines += _detail_lines(done, compared)
-    written = {} if options.check or not done else _write(found, words, options)
+    written = {}
     if done and not options.check:
+        _tell_each_trace({} if is_sweep else found.told, words)
+        written = _write_overviews(found.told, answer_with, options)
         lines += _written_lines(found.told[done[0].name], written, folder, options)
     worst = min(failed, key=lambda result: result.exit_code) if failed else done[0]
-    return Outcome(lines, {"status": worst.status, **_keys(answer, found), **written}, worst.exit_code)
+    return Outcome(lines, {"status": worst.status, **_keys(answer, found), **written}, worst.exit_code or gate)
 
 
-def _answer(found: Found, words: RankWords, pages: Mapping[str, str], options: argparse.Namespace) -> Answer:
+def _changed(results: list[TraceResult], noun: str, options: argparse.Namespace) -> tuple[Topic, int]:
+    if not options.compare:
+        return Topic(""), 0
+    from layertrack.cli.sweep import sweep_topic
+
+    return sweep_topic(results, noun)
+
+
+def _answer(
+    found: Found,
+    words: RankWords,
+    changed: Topic,
+    is_sweep: bool,
+    options: argparse.Namespace,
+    pages: Mapping[str, str],
+) -> Answer:
+    """`pages` names each trace's own file of the format at hand. A sweep's traces are runs, and no ranks."""
     verb = "Would label" if options.check else "Measured" if options.tables_only else "Labelled"
     among = words.topic(pages)
-    traces = traces_topic(found.results, verb, pages, {caveat.label for caveat in among.caveats})
+    traces = traces_topic(found.results, verb, pages, {one.label for one in (*among.caveats, *changed.caveats)})
+    if is_sweep:
+        among, traces = Topic("", keys=among.keys), traces._replace(brief=())
     unread = Topic("", caveats=[packed_caveat(found.archives)] if found.archives else [])
     title = f"The traces in {options.trace.resolve().name}"
-    return Answer(title, [among, traces, unread], [*found.notes, *notes_of(found.results)])
+    return Answer(title, [changed, among, traces, unread], [*found.notes, *notes_of(found.results)])
 
 
 def _keys(answer: Answer, found: Found) -> Report:
@@ -72,16 +95,21 @@ def _keys(answer: Answer, found: Found) -> Report:
     }
 
 
-def _write(found: Found, words: RankWords, options: argparse.Namespace) -> dict[str, str]:
-    views = {name: path.name if (path := told.paths.get("output")) else None for name, told in found.told.items()}
-    for name, told in found.told.items():
+def _tell_each_trace(traces: dict[str, Told], words: RankWords) -> None:
+    views = {name: path.name if (path := told.paths.get("output")) else None for name, told in traces.items()}
+    for name, told in traces.items():
         if topic := words.topic_for(name, views):
             retell(told, topic)
+
+
+def _write_overviews(
+    traces: dict[str, Told], answer_with: Callable[[Mapping[str, str]], Answer], options: argparse.Namespace
+) -> dict[str, str]:
     paths = overview_paths(options)
     with publishing() as files:
         for flag, path in paths.items():
-            pages = {name: told.paths[flag].name for name, told in found.told.items()}
-            files.write_text(path, render(flag, _answer(found, words, pages, options)))
+            pages = {name: told.paths[flag].name for name, told in traces.items()}
+            files.write_text(path, render(flag, answer_with(pages)))
     return {flag: str(path) for flag, path in paths.items()}
 
 

@@ -62,7 +62,7 @@ def traces_topic(results: Sequence[TraceResult], verb: str, pages: Mapping[str, 
     return Topic(
         "Traces",
         brief=[Sentence(count), *(Sentence(line, style="item") for line in lines)],
-        full=[Sentence(count), Table(("trace", "in brief"), "<<", rows, files=pages)],
+        full=[Sentence(count), Table(("trace", "in brief"), "<<", rows, files=pages)] if pages else (),
         caveats=caveats,
         keys={"traces": list(map(_entry, shown))},
     )

@@ -9,10 +9,11 @@ from itertools import groupby
 from layertrack.analysis.arrivals import NO_LAYER, Rank
 from layertrack.analysis.captures import Missing
 from layertrack.analysis.idle import Cause
+from layertrack.analysis.lateness import Extra
 from layertrack.analysis.ranks import NONE_LATE, UNKNOWN, Capture, RankComparison, SlowestRank, Straggler, Waits
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.kernel_names import short_names
-from layertrack.report.blocks import Block, Caveat, Grid, Heading, Report, Sentence, Table, Topic
+from layertrack.report.blocks import Block, Caveat, Grid, Heading, Names, Report, Sentence, Table, Topic
 from layertrack.report.rank_keys import rank_keys, worst_place
 from layertrack.report.steps import cause_clause
 from layertrack.report.words import counted, lasting, percent, ranges
@@ -42,18 +43,17 @@ class RankWords:
         """`pages` names, for each trace, the file that its ranks link to."""
         compared, waits = self._compared, self._compared.waits()
         links = {self._names[rank]: pages[rank.origin.file] for rank in self._ranks} if pages else {}
-        worst = [late for _, late in compared.stragglers()[:1]]
         slowest = list(self._slowest([row for capture in compared.captures for row in capture.slowest]))
-        others = [self._late(*pair) for pair in compared.stragglers()[1 : 1 + _MOST_LINES]]
-        more = len(compared.stragglers()) - 1 - _MOST_LINES
-        rest = [Sentence(f"({counted(more, 'more late rank')} or phases; --json lists them all.)")] * (more > 0)
-        whys = [self._why(*pair)._replace(style="item") for pair in compared.stragglers()[1 : 1 + _MOST_LINES]]
-        brief = [*(one for pair in zip(others, whys, strict=True) for one in pair), *rest]
+        stragglers = compared.stragglers()
+        others = stragglers[1 : 1 + _MOST_LINES]
+        brief = [one for pair in others for one in (self._late(*pair), self._why(*pair)._replace(style="item"))]
+        if (left := len(stragglers) - 1 - _MOST_LINES) > 0:
+            brief.append(Sentence(f"({left:,} more late ranks or phases; --json lists them all.)"))
         tables = [block for own in waits[:_MOST_PHASES] for block in self._phase_blocks(own, links)]
         return Topic(
             "Who waits for whom",
             lead=self._lead(compared),
-            brief=[*brief, *slowest[: 0 if worst else None]],
+            brief=brief if stragglers else slowest,
             full=[*brief, *tables, *slowest],
             method=[Sentence(_METHOD, style="aside")] * bool(waits),
             caveats=[*(one for capture in compared.captures for one in self._caveats(capture)), *self._apart()],
@@ -124,10 +124,9 @@ class RankWords:
             more = f"Its GPU idles {lasting(why.idle_ns / waits.passes)} a pass longer"
             text = f"{more}{where}" + (f", {cause_clause(cause)}." if cause else ".")
         else:
-            terms = [f"{extra.operator} {percent(extra.share)}" for extra in why.extras[:_MOST_LINES]]
-            terms[:1] = [f"{term} ({names[why.extras[0].kernel]})" for term in terms[:1]]
+            terms = [_term(extra, names) for extra in why.extras[:_MOST_LINES]]
             more = f"Its kernels take {lasting(why.kernels_ns / waits.passes)} a pass longer"
-            text = f"{more}{where}" + (f": {', '.join(terms)}." if terms else ".")
+            text = f"{more}{where}" + (f". By operator: {', '.join(terms)}." if terms else ".")
         text += f" Its worst pass is {place['pass_index']}."
         return Sentence(text, names, pass_index=place["pass_index"], layer_id=place["layer_id"])
 
@@ -146,7 +145,7 @@ class RankWords:
         yield Heading(f"{counted(len(waits.ranks), 'rank')} in {passes}")
         if len(waits.groups) > 1:
             groups = listed(["[" + self._listed(group) + "]" for group in waits.groups])
-            yield Sentence(f"They meet in {len(waits.groups)} groups: {groups}.")
+            yield Sentence(f"Their collectives end together in {len(waits.groups)} groups: {groups}.")
         late = {straggler.rank for straggler in waits.stragglers}
         rows = [
             [
@@ -245,6 +244,12 @@ def listed(names: Sequence[str], most: int = _MOST_NAMES) -> str:
 
 def _waits_for(rank: Rank, straggler: Straggler) -> bool:
     return straggler.waiters_ns.get(rank, 0) >= _WAITS_TOO * straggler.wait_ns
+
+
+def _term(extra: Extra, names: Names) -> str:
+    """attention (40%, flash_attn)"""
+    name = extra.operator.replace("_", " ") if extra.is_in_layers else f"the {extra.operator} stage"
+    return f"{name} ({', '.join(filter(None, (percent(extra.share), names.get(extra.kernel))))})"
 
 
 def _passes(waits: Waits) -> str:
