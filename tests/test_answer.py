@@ -80,6 +80,10 @@ CAVEATS = {
     ),
     "inferred boundaries": lambda folder: (saved(folder, generate(Model(depth=8), REPLAYS)), "--num-layers", 8),
     "low coverage": lambda folder: (saved(folder, run_of(head_us=9000)),),
+    "unlike work": lambda folder: (
+        saved(folder, run_of(step="step[DECODE bs=8]")),
+        *("--compare", saved(folder, run_of(step="step[DECODE bs=64]"), "base.json")),
+    ),
     "host time": lambda _: (FIXTURES / "cpu-torch.trace.json.gz",),
 }
 
@@ -89,7 +93,7 @@ def test_a_caveat_reaches_every_format_and_the_figures_agree(tmp_path, name):
     report, rows, texts = every_format(tmp_path, *CAVEATS[name](tmp_path))
     caveat = next(caveat for caveat in report["caveats"] if caveat["label"] == name)
     wanted = [f"{name.capitalize()}: {caveat['text']}", *report["answer"]]
-    if kinds := report["breakdown"][0]["kinds"]:
+    if "compared" not in report and (kinds := report["breakdown"][0]["kinds"]):
         wanted.append(max(kinds, key=lambda kind: len(kind["layer_ids"]) * kind["wall_us"])["sentence"])
     assert [(where, one) for where, text in texts.items() for one in wanted if one not in text] == []
     assert all(name in row["caveats"].split("; ") for row in rows)
@@ -117,6 +121,16 @@ def test_a_refusal_still_tells_the_step(tmp_path):
     done, (step, *_) = label(source), label(source, "--json").summary["steps"]
     assert done.code == 3
     assert lasting(1000 * step["total_us"]) in done.stdout.splitlines()[0]
+
+
+def test_drafting_is_told_at_once_with_how_to_label_it(tmp_path):
+    trace = generate(
+        Model(depth=8), Capture(passes=("graph",) * 4, module_scopes=False, draft_steps=3, step_style="sglang")
+    )
+    source = saved(tmp_path, trace)
+    for flags, is_told in (([], True), (["--num-layers", 8], True), (["--num-layers", 8, "--draft-layers", 1], False)):
+        answer = label(source, "--tables-only", "--json", *flags).summary["answer"]
+        assert any(re.match(r"Drafting takes \d+% .*--draft-config", text) for text in answer) == is_told
 
 
 def test_tables_only_says_nothing_of_perfetto(tmp_path):

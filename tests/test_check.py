@@ -60,5 +60,5 @@ def crowded(depth, gpus):
 @pytest.mark.parametrize(("depth", "gpus"), [(400, 2), (6, 40)])
 def test_output_is_bounded(tmp_path, flags, depth, gpus):
     done = label(crowded(depth, gpus).write(tmp_path / "trace.json"), *flags).succeeded()
-    assert len(done.stdout) < 20_000
+    assert len(done.stdout) < 24_000
     assert len(done.stdout.splitlines()) < 70 or "--json" in flags

@@ -58,10 +58,11 @@ def test_the_breakdown_is_a_table_with_a_line_on_method(tmp_path):
     assert "Own time charges each instant" in " ".join(map(words, page.iter("sub")))
 
 
-def test_the_comparison_gives_microseconds_a_layer_and_milliseconds_a_step(tmp_path):
-    step, layer = rendered(written(tmp_path, run_of(lambda _: kernels(flash_fwd=100)), run_of())[0]).iter("table")
-    assert table_rows(step)[-1] == ["step", "2.69", "3.09", "+0.40"]
-    assert table_rows(layer)[1] == ["attention", "flash_fwd", "50.0", "100.0", "+50.0", "+0.40"]
+def test_the_comparison_gives_the_step_and_the_kernel_that_changed(tmp_path):
+    page = rendered(written(tmp_path, run_of(lambda _: kernels(flash_fwd=100)), run_of())[0])
+    rows = [row for table in page.iter("table") for row in table_rows(table)]
+    assert ["step", "2.69 ms", "3.09 ms", "+400.0 µs"] in rows
+    assert ["5", "attention", "50.0", "100.0", "+50.0", "flash_fwd"] in rows
 
 
 def test_the_drawing_is_to_scale_and_stands_alone(tmp_path):

@@ -20,7 +20,6 @@ from layertrack.report.blocks import Answer, Report, Sentence, Topic
 from layertrack.report.document import build_report, summary_json
 from layertrack.report.result import Result, result_of
 from layertrack.report.summary import SCREEN, summary_lines
-from layertrack.report.text import text_lines
 from layertrack.trace.index import TraceIndex
 from layertrack.view.lanes import assign_lanes
 
@@ -106,7 +105,8 @@ def _examine(index: TraceIndex, request: Request, options: argparse.Namespace) -
     topics += [_contents_topic(index, request, decision)] if options.check else []
     answer = answer_for(result, topics, times=times)
     report = build_report(result, answer, topics)
-    report["sentences"]["ranks"] = text_lines([*between_ranks.lead, *between_ranks.brief])
+    said = (*between_ranks.lead, *between_ranks.brief)
+    report["sentences"]["ranks"] = [block.text for block in said if isinstance(block, Sentence)]
     return _Examined(result, answer, report, ranks, exit_code)
 
 

@@ -23,6 +23,7 @@ _GROUPS_TOLD, _GROUPS_KEPT = 3, 48  # in the summary and the Markdown; for the p
 _KINDS_IN_BRIEF, _TABLES_TOLD, _TABLES_KEPT = 3, 2, 6
 _FINDINGS = 3
 _LOW_COVERAGE = 0.5  # below this the layers are not where the time goes
+_NEARLY_ALL = 0.9
 _SLIGHT = 0.02  # of a step: a fault that costs less is not worth a look before the largest kernel
 _CAPTION = "A drawing of the typical layer, made from the trace's figures. It is not a screenshot."
 
@@ -77,11 +78,15 @@ def _coverage_topic(figures: Figures) -> Topic:
     largest = partial(sentences.largest_work, "Largest outside the guides")
     full = [block for one, own in zip(said, least, strict=True) for block in (one, *largest(own.outside, 8))]
     topic, outside = Topic("The whole capture", full=full), largest(least[0].outside, 3)
+    for work in least[0].outside[:1]:
+        share, names = work.own_ns / (least[0].busy_ns or 1), short_names([work.name])
+        text = f"{names[work.name]} is the largest work outside the guides, with {percent(share)} of all GPU time."
+        topic = topic._replace(looks=[Look(_SLIGHT * share, Sentence(text, names))])
     if least[0].share < _LOW_COVERAGE:
         caveat = Caveat("low coverage", f"the guides cover only {sentences.covered(least[0], figures)}.")
         return topic._replace(brief=[one._replace(style="plain") for one in outside], caveats=[caveat])
     has_step = any(group.step for group in figures.groups if group.first.pid == least[0].pid)
-    return topic if has_step else topic._replace(brief=[said[0], *outside])
+    return topic if has_step or least[0].share >= _NEARLY_ALL else topic._replace(brief=[said[0], *outside])
 
 
 def draft_topic(result: Result) -> Topic:
@@ -108,14 +113,16 @@ def _group_topic(group: Group, title: str, added: list[Topic]) -> Topic:
     stalls, verdict = [*waits, *islice(sentences.stall_sentences(group), _FINDINGS)], sentences.verdict(group)
     details = [list(_kind_blocks(kind, group, added)) for kind in kinds[:_TABLES_KEPT]]
     drawn = next((kind for kind in kinds if kind.typical.positions), None)
+    has_stall = bool(waits) or not all(stall.is_warm_up for stall in group.stalls)
     brief = [
         Sentence(sentences.layers_sentence(group)),
         *outliers[:1],
-        *stalls[:1],
+        *stalls[:1] * has_stall,
         *(_kind_line(kind) for kind in kinds[:_KINDS_IN_BRIEF]),
         *(Sentence(text, style="item") for text in more(len(kinds) - _KINDS_IN_BRIEF, "kinds")),
         *(block for topic in whole for block in topic.brief),
         *[verdict] * (not outliers),
+        *stalls[:1] * (not has_stall),
         *sentences.largest_work("Largest outside the layers", outside, 3),
         *outliers[1:],
     ]
@@ -136,7 +143,7 @@ def _group_topic(group: Group, title: str, added: list[Topic]) -> Topic:
         method=[Sentence(METHOD, style="aside"), *(block for topic in added for block in topic.method)] * bool(drawn),
         drawn=list(_drawing(drawn, title, added)) if drawn else (),
         caveats=[caveat for topic in added for caveat in topic.caveats],
-        looks=[*_looks(group), *(look for topic in added for look in topic.looks)],
+        looks=[*_faults(group), *([look for topic in added for look in topic.looks] or _largest_kernel(group))],
         rest=[block for blocks in details[_TABLES_TOLD:] for block in blocks],
     )
 
@@ -175,10 +182,13 @@ def _drawing(kind: Kind, title: str, added: list[Topic]) -> Iterator[Block]:
     yield Sentence(f"{_CAPTION} {PARTS_SOURCES[typical.parts_source]} {METHOD}", style="aside")
 
 
-def _looks(group: Group) -> Iterator[Look]:
-    # A step may hold several passes, so a time in one pass counts by its share of that pass's layers.
-    layers_ns = group.layers_ns or 1
-    worth = (group.step.layers_ns / (group.step.total_ns or 1) if group.step else 1) / layers_ns
+def _worth(group: Group) -> float:
+    """Of a nanosecond in each pass, as a share of a step, which may hold several passes."""
+    return (group.step.layers_ns / (group.step.total_ns or 1) if group.step else 1) / (group.layers_ns or 1)
+
+
+def _faults(group: Group) -> Iterator[Look]:
+    worth = _worth(group)
     for outlier in group.outliers[:1]:
         yield Look(worth * outlier.excess_ns, sentences.outlier_sentence(outlier, group))
     for wait in group.recurring[:1]:
@@ -187,11 +197,15 @@ def _looks(group: Group) -> Iterator[Look]:
         worst = max(stalls, key=lambda stall: stall.idle_ns)
         said = Sentence(sentences.stall_clause(worst), {}, "item", worst.row.layer_id, worst.row.guide.source.index)
         yield Look(worth * (worst.idle_ns - worst.usual_ns) / len(group.passes), said)
+
+
+def _largest_kernel(group: Group) -> Iterator[Look]:
     times_ns = Counter[str]()
     for kind in group.kinds:
         for position in kind.typical.positions:
             times_ns[position.name] += position.own_ns * len(kind.layers)
     for name, time_ns in times_ns.most_common(1):
         short, share = short_names(times_ns)[name], percent(time_ns / (times_ns.total() or 1))
-        said = Sentence(f"{short} is the layers' largest kernel, with {share} of their GPU time.", {name: short})
-        yield Look(_SLIGHT * worth * time_ns, said)
+        layers = "layers" if group.first.direction == "forward" else f"{group.first.direction} layers"
+        said = Sentence(f"{short} is the {layers}' largest kernel, with {share} of their GPU time.", {name: short})
+        yield Look(_SLIGHT * _worth(group) * time_ns, said)

@@ -193,7 +193,9 @@ class Answer(NamedTuple):
 def pieces(text: str, names: Names) -> Iterator[tuple[str, str | None]]:
     """The text in stretches, each with the whole name that it stands for, if any."""
     # A kernel called "attention" must not turn that word into a name wherever it stands.
-    wholes = {short: whole for whole, short in names.items() if short == text or not short.isalpha()}
+    wholes = {
+        short: whole for whole, short in names.items() if short == text or not (short.isalpha() and short.islower())
+    }
     known = sorted((short for short in wholes if short and short in text), key=len, reverse=True)
     parts = re.split(rf"(?<!\w)({'|'.join(map(re.escape, known))})(?!\w)", text) if known else [text]
     return ((part, wholes[part] if at % 2 else None) for at, part in enumerate(parts) if part)

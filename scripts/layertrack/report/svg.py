@@ -5,7 +5,9 @@ It stands on a white card of its own, since an image cannot know whether its pag
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from html import escape
+from itertools import zip_longest
 from math import floor, log10
 from textwrap import wrap
 
@@ -57,7 +59,8 @@ class _Canvas:
         self.text(x, y, fitted, font_family="ui-monospace, Menlo, Consolas, monospace", font_size=11, **attributes)
 
     def paragraph(self, words: str, size: int = 13, **attributes: object) -> None:
-        for line in wrap(typeset(printable(words)), int((_RIGHT - _LEFT) / (0.54 * size)), break_on_hyphens=False):
+        character = size * (0.62 if "font_weight" in attributes else 0.55)
+        for line in wrap(typeset(printable(words)), int((_RIGHT - _LEFT) / character), break_on_hyphens=False):
             self.y += size + 5
             self.text(_LEFT, self.y, line, font_size=size, **attributes)
 
@@ -118,6 +121,7 @@ def _table(canvas: _Canvas, table: Table) -> None:
     room, gap = _RIGHT - _LEFT, 2 * _CHARACTER
     while (width := sum(widths) + gap * (len(widths) - 1)) > room:
         widths[widths.index(max(widths))] -= _CHARACTER
+    table = table._replace(rows=[line for row in table.rows for line in _wrapped_row(row, widths)])
     flows = len(table.rows) > _LONG_TABLE and width < 0.6 * room and not table.has_total
     if flows:
         widths[widths.index(max(widths))] += (room - 2 * gap) / 2 - width
@@ -135,6 +139,11 @@ def _table(canvas: _Canvas, table: Table) -> None:
                 canvas.name(x + own * (side == ">"), y, typeset(cell), own, text_anchor=anchor, **style)
                 x += own + gap
     canvas.y += (height + 1) * _LINE + 4
+
+
+def _wrapped_row(row: Sequence[str], widths: list[float]) -> Iterator[Sequence[str]]:
+    cells = (wrap(printable(cell), max(round(own / _CHARACTER), 1)) for cell, own in zip(row, widths, strict=True))
+    return zip_longest(*cells, fillvalue="")
 
 
 class _Strips:
