@@ -6,60 +6,70 @@ The kernels are all there, so the layers can be counted as if they were in order
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import cycle
 
 from layertrack.evidence.cadence.likeness import Text
-from layertrack.trace.index import GpuEvent
 
 _FEWEST_MARKS = 5
-_MOST_PERIODS = 12  # of two layers each, so that two kinds may take turns
 
 
 def in_order(text: Text) -> Text:
-    """Where a repeat breaks off and goes on again, with the same kernels shuffled in between, they are put in order.
-
-    The repeat must be seen before it breaks off, so the first layers are mended from the other end.
-    """
-    period = _period(text)
-    for _ in range(2 * bool(period)):
-        codes, kernels = _mended(text, period)
-        text = replace(text, codes="".join(reversed(codes)), kernels=kernels[::-1])
-    return text
-
-
-def _mended(text: Text, period: int) -> tuple[list[str], list[GpuEvent]]:
-    mended, kernels, in_step = list(text.codes), list(text.kernels), 0
-    for at in range(period, len(mended)):
-        if mended[at] != mended[at - period] and in_step >= period // 2:
-            for own in range(at, at + _shuffled_length(text.codes, at, mended[at - period : at])):
-                mended[own], kernels[own] = mended[own - period], kernels[own - period]
-        in_step = in_step + 1 if mended[at] == mended[at - period] else 0
-    return mended, kernels
+    """Where a repeat breaks off and goes on again, with the same kernels shuffled in between, they are put in order."""
+    counts = Counter(text.codes)
+    places = [at for at, code in enumerate(text.codes) if counts[code] > 1]  # a one-off kernel stays where it is
+    codes = "".join(map(text.codes.__getitem__, places))
+    if not (period := _period(codes, text.alphabet.work)):
+        return text
+    first, sources = codes.find(period), list(range(len(text.codes)))
+    for at, phase in _shuffled(codes, period):
+        sources[places[at]] = places[first + phase]
+    last = first + len(period) - 1  # the layers before the first whole period are read from the other end
+    for at, phase in _shuffled(codes[last::-1], period[::-1]):
+        sources[places[last - at]] = places[last - phase]
+    return replace(text, codes="".join(text.codes[at] for at in sources), kernels=[text.kernels[at] for at in sources])
 
 
-def _period(text: Text) -> int:
-    """The usual distance between a kernel and its next use but one, for a kernel whose count most others share."""
-    counts = Counter(code for code in text.codes if code in text.alphabet.work)
+def _period(codes: str, work: frozenset[str]) -> str:
+    """The usual text of two layers, so that two kinds may take turns, by a kernel whose count most others share."""
+    counts = Counter(filter(work.__contains__, codes))
     often = Counter(count for count in counts.values() if count >= _FEWEST_MARKS).most_common(1)
     mark = next((code for code, count in counts.items() if often and count == often[0][0]), None)
-    positions = [at for at, code in enumerate(text.codes) if code == mark]
-    distances = Counter(later - earlier for earlier, later in zip(positions, positions[2:], strict=False))
-    return max(distances, key=distances.__getitem__, default=0)
+    positions = [at for at, code in enumerate(codes) if code == mark]
+    texts = Counter(codes[earlier:later] for earlier, later in zip(positions, positions[2:], strict=False))
+    return max(texts, key=texts.__getitem__, default="")
 
 
-def _shuffled_length(codes: str, start: int, last_period: list[str]) -> int:
-    """Zero unless half a layer or more is out of place. Less is only the jitter of side streams."""
-    period, balance, misplaced, found = len(last_period), Counter[str](), 0, 0
-    expected = "".join(last_period) * (_MOST_PERIODS + 1)
-    for length, (own, usual) in enumerate(
-        zip(codes[start : start + _MOST_PERIODS * period], expected, strict=False), 1
-    ):
-        balance[own] += 1
-        balance[usual] -= 1
-        misplaced += own != usual
-        if not any(balance.values()):
-            if codes.startswith(expected[length : length + period // 2], start + length):
-                return length if 4 * misplaced >= period else 0
-            # No repeat goes on after the last layer. That layer alone may differ by design, so more must be misplaced.
-            found = length if 2 * misplaced > period else found
-    return found
+def _shuffled(codes: str, period: str) -> Iterator[tuple[int, int]]:
+    """Each position in a shuffled stretch, with the place in the period that it should have."""
+    origin = codes.find(period)
+    while origin >= 0:
+        # A kernel of another kind of layer ends the stretch in which kernels can be counted off.
+        end = next((at for at in range(origin, len(codes)) if codes[at] not in period), len(codes))
+        following = codes.find(period, end)
+        for stretch in _balanced_stretches(codes[origin:end], period, is_last=following < 0):
+            yield from ((origin + at, at % len(period)) for at in stretch)
+        origin = following
+
+
+def _balanced_stretches(codes: str, period: str, *, is_last: bool) -> Iterator[range]:
+    """Those that hold the very kernels that the repeat would, with half a layer or more out of place.
+
+    Less is only the jitter of side streams. The last layer may differ by design, so more of it must be misplaced.
+    """
+    size, twice = len(period), period * 2
+    balance, start, misplaced, at_the_end = Counter[str](), 0, 0, range(0)
+    for at, (own, usual) in enumerate(zip(codes, cycle(period))):
+        if own != usual:
+            balance.update({own: 1, usual: -1})
+            start, misplaced = start if misplaced else at, misplaced + 1
+        if not misplaced or any(balance.values()):
+            continue
+        phase = (at + 1) % size
+        if codes.startswith(twice[phase : phase + size // 2], at + 1):
+            yield range(start, at + 1) if 4 * misplaced >= size else range(0)
+            misplaced, at_the_end = 0, range(0)
+        elif is_last and 2 * misplaced > size:
+            at_the_end = range(start, at + 1)
+    yield at_the_end

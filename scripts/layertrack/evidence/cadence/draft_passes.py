@@ -23,10 +23,10 @@ def draft_findings(
     """`scoped` passes of the draft need no depth, and show it to the others."""
     findings, taken, seen = Findings(list(scoped)), work_of(scoped), Counter(found.depth for found in scoped)
     depth = stated or next((Depth(found.depth, f"its {found.stack} scopes", DRAFT) for found in scoped), None)
-    for gpu, own in runs.items() if depth else ():
-        assert depth
+    depths = [depth] if depth else []
+    for gpu, own in runs.items() if depths else ():
         survey = Survey(Chain(gpu, host, taken, own))
-        findings.extend(Labeller(survey, [depth], (), ()).findings(()))
+        findings.extend(Labeller(survey, depths, (), ()).findings(()))
         findings.left_out += list(unexplained_frames(survey, findings, DRAFT))
         seen.update(whole.reading.depth for whole in survey.whole())
     if stated and not stated.is_mtp and seen and stated.layers not in seen:
@@ -37,10 +37,6 @@ def draft_findings(
         )
     findings.passes = [replace(found, stack=DRAFT) for found in findings.passes]
     findings.left_out = [replace(entry, stack=DRAFT) for entry in findings.left_out]
-    if runs and not depth:
-        findings.notes.append(
-            "The draft model's layers have no guides. Pass --draft-config or --draft-layers for them."
-        )
-    elif stated and not stated.is_mtp and not runs:
+    if stated and not stated.is_mtp and not runs:
         findings.notes.append(f"Nothing in the trace shows a draft model, so {stated.source} labels nothing.")
     return findings

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -48,20 +47,25 @@ class Sighting:
 
     @cached_property
     def start_shown_by(self) -> str | None:
-        if self.reading.depth < FEWEST_REPEATS:
-            # So few layers do not tell non-layer work from the end of a layer of another kind.
-            before = self.reading.text.codes[: self.reading.edges[0]][-_LONGEST_LEAD:]
-            if re.search("[ecx][^a]*$", before.translate(self.chain.alphabet.roles)):
-                return "an embedding or a sampler before it"
-        elif not self.reading.vocabulary.issuperset(self.reading.beside[0]):
-            return "non-layer work before it"
-        return self.frame.opened_by or self._model_call(self.edges[0] - 1)
+        reading = self.reading
+        before = reading.text.codes[max(reading.edges[0] - _LONGEST_LEAD, 0) : reading.edges[0]]
+        roles = before.translate(self.chain.alphabet.roles).rpartition("a")[2]
+        if reading.depth < FEWEST_REPEATS:
+            # So few layers do not tell other work from the end of a layer of another kind.
+            has_other_work = not {*"ecx"}.isdisjoint(roles)
+        else:
+            has_other_work = not reading.vocabulary.issuperset(reading.beside[0])
+        if has_other_work:
+            return "the embedding" if "e" in roles else "the work that opens the pass"
+        edge = self.frame.opened_by or self._model_call(self.edges[0] - 1)
+        return edge and f"the start of {edge}"
 
     @cached_property
     def end_shown_by(self) -> str | None:
         if not self.reading.vocabulary.issuperset(self.reading.beside[1]):
-            return "non-layer work after it"
-        return self.frame.closed_by or self._model_call(self.edges[-1] + len(self.reading.usual) // 2)
+            return "the work that closes the pass"
+        edge = self.frame.closed_by or self._model_call(self.edges[-1] + len(self.reading.usual) // 2)
+        return edge and f"the end of {edge}"
 
     def _model_call(self, outside: int) -> str | None:
         first, last, other = map(self.chain.call_at, (self.edges[0], self.edges[-1] - 1, outside))

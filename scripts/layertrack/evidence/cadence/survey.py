@@ -81,26 +81,22 @@ class Survey:
         return [own for own in self.sightings if not self.faults[own] and self.directions[own] is Direction.FORWARD]
 
     def pass_of(self, own: Sighting, depth: Depth) -> Pass:
-        chain, names = self.chain, landmarks(own.reading)
-        evidence = (
-            f"depth {depth.layers} from {depth.source}; start shown by {own.start_shown_by}, end by {own.end_shown_by}"
-        )
+        chain = self.chain
+        count, fit = ("one layer", "fits") if depth.layers == 1 else (f"{depth.layers} layers", "fit")
+        evidence = f"the {count} from {depth.source} {fit} between {own.start_shown_by} and {own.end_shown_by}"
         layers = chain.layers_between(own.edges)
-        if not chain.text.startswith(
-            own.reading.text.codes[own.reading.edges[0] : own.reading.edges[-1]], own.edges[0]
-        ):
-            for layer, edge, mended in zip(layers, own.edges, own.reading.layers, strict=False):
-                if not chain.text.startswith(mended, edge):
-                    layer.question(_OUT_OF_ORDER)
+        for layer, edge, mended in zip(layers, own.edges, own.reading.layers, strict=False):
+            if not chain.text.startswith(mended, edge):
+                layer.question(_OUT_OF_ORDER)
         return Pass(
             chain.gpu.pid,
             depth.stack,
             "cadence",
             layers,
             depth.layers,
-            evidence + f"; {len(names)} kernels recur in step with the layers" * (len(names) > 1),
+            evidence,
             chain.host.phase_of(own.first_mark.launch),
-            landmarks=names[:_MOST_LANDMARKS],
+            landmarks=landmarks(own.reading)[:_MOST_LANDMARKS],
             uncertain_kernels=own.reading.uncertain_kernels,
         )
 
