@@ -39,7 +39,7 @@ def wrong_depths_that_fit(trace, source, done, true_depth, *flags):
 
 
 def try_case(seed):
-    """What can be said of the case. It is run as drawn, with the true depth, and with each candidate depth."""
+    """What can be said of the case. It is run as drawn, with the true depths, and with each candidate depth."""
     case = random_case(seed)
     trace, depth = case.trace, case.model.depth
     stage = ("--first-layer", case.model.first_layer) if case.model.first_layer else ()
@@ -48,12 +48,15 @@ def try_case(seed):
         source = case.write(Path(scratch))
         done, true = verdict_of(trace, source, *true_flags)
         stated = true if case.flags == true_flags else verdict_of(trace, source, *case.flags)[1]
+        drafted = true
+        if case.capture.draft_steps:
+            drafted = verdict_of(trace, source, *true_flags, "--draft-layers", case.capture.draft_depth)[1]
         fitting = wrong_depths_that_fit(trace, source, done, depth, *stage)
     findings = {
         "cases": True,
         "labelled at the true depth": true.guides,
         "with an undamaged pass": case.has_a_whole_pass,
-        WRONG: true.faults or (stated.faults and case.stated_depth in (None, depth)),
+        WRONG: true.faults or drafted.faults or (stated.faults and case.stated_depth in (None, depth)),
         WRONG_AT_CANDIDATE: any(v.faults for v in (*fitting, *[stated] * (case.stated_depth not in (None, depth)))),
         FITS: fitting,
         LOW_SHARE: true.guides and true.share < 0.9,

@@ -234,6 +234,11 @@ def test_a_repeat_that_is_no_stack_is_neither_labelled_nor_a_candidate(tmp_path,
     assert 6 not in [candidate["depth"] for candidate in done.summary["candidate_depths"]]
 
 
+def test_layers_that_route_by_an_argmax_and_a_look_up_are_not_steps(tmp_path):
+    own = generated([ATTENTION + "rms_norm gemm_router argmax index_select gemm_up relu gemm_down "] * 6, 1)
+    assert own.guides(tmp_path, "--num-layers", 6) == own.truth
+
+
 def test_a_convolutional_model_that_is_one_stack_is_labelled(tmp_path):
     own = Script()
     own.run("conv_stem pool")

@@ -13,22 +13,23 @@ from itertools import cycle
 from layertrack.evidence.cadence.likeness import Text
 
 _FEWEST_MARKS = 5
+_HEAD_KERNELS = 2  # a final norm and a head can make up for so many that a layer has lost
 
 
 def in_order(text: Text) -> Text:
     """Where a repeat breaks off and goes on again, with the same kernels shuffled in between, they are put in order."""
-    counts = Counter(text.codes)
-    places = [at for at, code in enumerate(text.codes) if counts[code] > 1]  # a one-off kernel stays where it is
-    codes = "".join(map(text.codes.__getitem__, places))
+    codes = text.codes
     if not (period := _period(codes, text.alphabet.work)):
         return text
-    first, sources = codes.find(period), list(range(len(text.codes)))
-    for at, phase in _shuffled(codes, period):
-        sources[places[at]] = places[first + phase]
+    # A kernel that comes once may stand in for a usual one. One that recurs is a head's, or another kind of layer's.
+    foreign = {code for code, count in Counter(codes).items() if count > 1}.difference(period)
+    first, sources = codes.find(period), list(range(len(codes)))
+    for at, phase in _shuffled(codes, period, foreign):
+        sources[at] = first + phase
     last = first + len(period) - 1  # the layers before the first whole period are read from the other end
-    for at, phase in _shuffled(codes[last::-1], period[::-1]):
-        sources[places[last - at]] = places[last - phase]
-    return replace(text, codes="".join(text.codes[at] for at in sources), kernels=[text.kernels[at] for at in sources])
+    for at, phase in _shuffled(codes[last::-1], period[::-1], foreign):
+        sources[last - at] = last - phase
+    return replace(text, codes="".join(codes[at] for at in sources), kernels=[text.kernels[at] for at in sources])
 
 
 def _period(codes: str, work: frozenset[str]) -> str:
@@ -41,12 +42,11 @@ def _period(codes: str, work: frozenset[str]) -> str:
     return max(texts, key=texts.__getitem__, default="")
 
 
-def _shuffled(codes: str, period: str) -> Iterator[tuple[int, int]]:
+def _shuffled(codes: str, period: str, foreign: set[str]) -> Iterator[tuple[int, int]]:
     """Each position in a shuffled stretch, with the place in the period that it should have."""
     origin = codes.find(period)
     while origin >= 0:
-        # A kernel of another kind of layer ends the stretch in which kernels can be counted off.
-        end = next((at for at in range(origin, len(codes)) if codes[at] not in period), len(codes))
+        end = next((at for at in range(origin, len(codes)) if codes[at] in foreign), len(codes))
         following = codes.find(period, end)
         for stretch in _balanced_stretches(codes[origin:end], period, is_last=following < 0):
             yield from ((origin + at, at % len(period)) for at in stretch)
@@ -56,20 +56,22 @@ def _shuffled(codes: str, period: str) -> Iterator[tuple[int, int]]:
 def _balanced_stretches(codes: str, period: str, *, is_last: bool) -> Iterator[range]:
     """Those that hold the very kernels that the repeat would, with half a layer or more out of place.
 
-    Less is only the jitter of side streams. The last layer may differ by design, so more of it must be misplaced.
+    Less is only the jitter of side streams. No repeat goes on after the last layer, and that layer may differ by
+    design, so there more must be out of place.
     """
     size, twice = len(period), period * 2
-    balance, start, misplaced, at_the_end = Counter[str](), 0, 0, range(0)
+    surplus, start, misplaced, most_astray, at_the_end = Counter[str](), 0, 0, 0, range(0)
     for at, (own, usual) in enumerate(zip(codes, cycle(period))):
         if own != usual:
-            balance.update({own: 1, usual: -1})
+            surplus.update({own: own in period, usual: -1})
             start, misplaced = start if misplaced else at, misplaced + 1
-        if not misplaced or any(balance.values()):
+        if not misplaced:
             continue
-        phase = (at + 1) % size
-        if codes.startswith(twice[phase : phase + size // 2], at + 1):
+        astray, phase = (+surplus).total(), (at + 1) % size
+        most_astray = max(most_astray, astray)
+        if not astray and codes.startswith(twice[phase : phase + size // 2], at + 1):
             yield range(start, at + 1) if 4 * misplaced >= size else range(0)
-            misplaced, at_the_end = 0, range(0)
-        elif is_last and 2 * misplaced > size:
+            surplus, misplaced, most_astray, at_the_end = Counter(), 0, 0, range(0)
+        elif not astray and own != usual and own in period and most_astray > _HEAD_KERNELS and 2 * misplaced > size:
             at_the_end = range(start, at + 1)
-    yield at_the_end
+    yield at_the_end if is_last else range(0)

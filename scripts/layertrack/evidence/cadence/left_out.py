@@ -55,7 +55,7 @@ def unexplained_frames(survey: Survey, known: Findings, stack: str) -> Iterator[
         if not is_whole or frame.is_backward or (earlier and latest_ends_ns[earlier] > start_ns):
             continue
         if own := deepest.get(frame):
-            yield _entry(own, stack, survey.faults[own] or Fault("no known depth fits it"))
+            yield _entry(own, stack, survey.faults[own] or Fault("no known depth fits it", Remedy.DEPTH))
         elif frame.opened_by == REPLAY or _runs_a_model(chain.text[frame.start : frame.end], survey):
             reason = f"no like layers are found among the {frame.end - frame.start:,} kernels of {frame.opened_by}"
             yield LeftOut(chain.gpu.pid, stack, start_ns, reason, Remedy.OTHER_EVIDENCE, last.end_ns)

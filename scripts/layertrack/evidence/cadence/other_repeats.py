@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from statistics import median
 
+from layertrack.evidence.cadence.reading import Reading
 from layertrack.evidence.cadence.sighting import Sighting
 
 _TRIFLE_SHARE = 0.01  # of the longest stack's time; input preparation has short loops of its own
@@ -26,13 +27,22 @@ def stacks_among(sightings: list[Sighting]) -> list[Sighting]:
 def _is_steps(own: Sighting) -> bool:
     """Its turns hold a pass's ends, or are calls of one model."""
     roles = own.reading.roles
-    if "e" in roles and (
-        "x" in roles or own.chain.alphabet.is_a_drafts or _TWO_LAYERS_AFTER_AN_EMBEDDING.search(roles * 2)
-    ):
+    is_whole_pass = "x" in roles or own.chain.alphabet.is_a_drafts or _TWO_LAYERS_AFTER_AN_EMBEDDING.search(roles * 2)
+    if "e" in roles and is_whole_pass and not _has_its_own_embedding_and_head(own.reading):
         return True
     marks = own.reading.marks
     calls = {own.chain.call_at(own.frame.start + mark) for mark in (marks[0], marks[len(marks) // 2], marks[-1])}
     return len(calls) > 1 and len({call and call.name for call in calls}) == 1
+
+
+def _has_its_own_embedding_and_head(reading: Reading) -> bool:
+    """Then an argmax and a look-up in each turn only send tokens to their experts."""
+    roles = reading.text.alphabet.roles
+    before, after = (
+        "".join(code for code in side if code not in reading.vocabulary).translate(roles).partition("a")[0]
+        for side in reading.beside
+    )
+    return "e" in before and "g" not in before.partition("e")[0] and "g" in after
 
 
 def _is_a_loop(own: Sighting, names_tell: bool) -> bool:

@@ -60,8 +60,8 @@ class Survey:
             names = ([event.name for event in layer.work if event.category == "kernel"] for layer in found.layers)
             stacks.append({frozenset(alphabet.codes.get(name, name) for name in layer) for layer in names})
         return {
-            (work, frozenset().union(*layers))
-            for layers in stacks
+            (work, vocabulary)
+            for layers, vocabulary in ((layers, frozenset[str]().union(*layers)) for layers in stacks)
             for layer in layers
             if len(work := frozenset(code for code in layer if code in alphabet.work or code not in alphabet.names)) > 1
         }
