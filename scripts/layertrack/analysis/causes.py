@@ -86,7 +86,7 @@ class Account(NamedTuple):
 
 
 def tally(cohort: Cohort, spans: list[Span]) -> Tally:
-    ranked, trim = sorted(spans, key=lambda span: span.length_ns), (len(spans) + 1) // 4
+    ranked, trim = sorted(spans, key=cohort.ledger.time_in), (len(spans) + 1) // 4
     middle = ranked[trim : len(ranked) - trim]
     middle = middle[:: -(-len(middle) // _MOST_STEPS)]
     ledger, run = cohort.ledger, cohort.run

@@ -7,6 +7,7 @@ difference lies, and layer_changes.py draws it in a typical layer.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 from statistics import median
 from typing import NamedTuple
@@ -39,7 +40,7 @@ class Pair:
         self.base, self.new, self.differences = found
         self.is_sized, self._pairs = found.is_sized, pairs
         self.extent = _extent(self.base, self.new)
-        self.lengths_ns = [sorted(span.length_ns for span in spans) for spans in self.extent.spans]
+        self.lengths_ns = [sorted(map(cohort.ledger.time_in, spans)) for cohort, spans in self._sides()]
         self.total = Times(*(round(median(lengths_ns)) for lengths_ns in self.lengths_ns))
 
     @property
@@ -63,8 +64,7 @@ class Pair:
     @cached_property
     def noise_ns(self) -> float:
         """Waiting makes a step noisy. So where its kernels surely changed, a like change in the step is sure too."""
-        sides = zip((self.base, self.new), self.extent.spans, strict=True)
-        computes_ns = [list(map(cohort.ledger.compute_ns, spans)) for cohort, spans in sides]
+        computes_ns = [list(map(cohort.ledger.compute_ns, spans)) for cohort, spans in self._sides()]
         before_ns, after_ns = (round(median(times_ns)) for times_ns in computes_ns)
         compute_ns = min(before_ns, after_ns)
         waiting_ns = min(self.total.without([Times(before_ns, after_ns)]))
@@ -82,8 +82,8 @@ class Pair:
     def stages(self) -> dict[str, Times]:
         """Of the median step, with idle time last."""
         sides = []
-        for cohort, spans in zip((self.base, self.new), self.extent.spans, strict=True):
-            middle = sorted(spans, key=lambda span: span.length_ns)[(len(spans) - 1) // 2 : len(spans) // 2 + 1]
+        for cohort, spans in self._sides():
+            middle = sorted(spans, key=cohort.ledger.time_in)[(len(spans) - 1) // 2 : len(spans) // 2 + 1]
             times_ns = Counter[str]()
             for stage in (stage for span in middle for stage in cohort.ledger.stages(span)):
                 times_ns[stage.name] += stage.own_ns // len(middle)
@@ -98,6 +98,9 @@ class Pair:
     @cached_property
     def stacks(self) -> list[StackChange]:
         return stack_changes(self.base, self.new)
+
+    def _sides(self) -> Iterator[tuple[Cohort, list[Span]]]:
+        return zip((self.base, self.new), self.extent.spans, strict=True)
 
 
 class Comparison(NamedTuple):

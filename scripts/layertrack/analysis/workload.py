@@ -85,7 +85,7 @@ class Cohort(NamedTuple):
 
     @property
     def time_ns(self) -> int:
-        return sum(self.ledger.span_of(sample.step).length_ns for sample in self.samples)
+        return sum(self.ledger.time_in(self.ledger.span_of(sample.step)) for sample in self.samples)
 
 
 def cohorts_of(run: Run) -> list[Cohort]:
