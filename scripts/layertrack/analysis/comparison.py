@@ -22,6 +22,7 @@ from layertrack.errors import Refusal
 
 UNLIKE, SLOWER, FASTER, SAME = "unlike", "slower", "faster", "same"
 _NO_STAGE = "other"
+_CLEAR_CHANGE = 0.1  # of a kernel's time
 _CLOSING_STAGES = ("sampling", "optimizer")
 
 
@@ -41,7 +42,7 @@ class Pair:
         self.is_sized, self._pairs = found.is_sized, pairs
         self.extent = _extent(self.base, self.new)
         self.lengths_ns = [sorted(map(cohort.ledger.time_in, spans)) for cohort, spans in self._sides()]
-        self.total = Times(*(round(median(lengths_ns)) for lengths_ns in self.lengths_ns))
+        self.total = _medians(self.lengths_ns)
 
     @property
     def share(self) -> float:
@@ -63,20 +64,34 @@ class Pair:
 
     @cached_property
     def noise_ns(self) -> float:
-        """Waiting makes a step noisy. So where its kernels surely changed, a like change in the step is sure too."""
+        """A step is noisier than its parts. So where a sure change in a part explains the step's, that is sure too."""
+        gain_ns, limits_ns = self.total.gain_ns, []
+        for part_ns, limit_ns in self._parts():
+            limit_ns = max(limit_ns, noise.LEAST_SHARE * min(self.total))
+            if not limits_ns or (abs(part_ns) > limit_ns and 2 * abs(gain_ns - part_ns) < abs(part_ns)):
+                limits_ns.append(limit_ns)
+            if not noise.LEAST_SHARE * min(self.total) < abs(gain_ns) <= min(limits_ns):
+                break
+        return min(limits_ns)
+
+    def _parts(self) -> Iterator[tuple[float, float]]:
+        """The change and the noise of the step, of its passes, of its kernels, and of those that clearly changed."""
         computes_ns = [list(map(cohort.ledger.compute_ns, spans)) for cohort, spans in self._sides()]
-        before_ns, after_ns = (round(median(times_ns)) for times_ns in computes_ns)
-        compute_ns = min(before_ns, after_ns)
-        waiting_ns = min(self.total.without([Times(before_ns, after_ns)]))
-        gains_ns = _layer_gains_ns(self.base, self.new)
-        of_step_ns, of_kernels_ns = (
-            noise.step_noise_ns(times_ns, noise.expected_spread_ns(compute_ns, own_waiting_ns, gains_ns), self._pairs)
-            for times_ns, own_waiting_ns in ((self.lengths_ns, waiting_ns), (computes_ns, 0))
-        )
-        gain_ns = after_ns - before_ns
-        if abs(gain_ns) > of_kernels_ns and gain_ns * self.total.gain_ns > 0:
-            return min(of_step_ns, max(of_kernels_ns, noise.LEAST_SHARE * min(self.total)))
-        return of_step_ns
+        passes_ns = [
+            [time_ns + _idle_in_passes_ns(cohort, span) for time_ns, span in zip(own_ns, spans, strict=True)]
+            for (cohort, spans), own_ns in zip(self._sides(), computes_ns, strict=True)
+        ]
+        by_layers_ns = noise.spread_by_layers_ns(_layer_gains_ns(self.base, self.new))
+        compute = _medians(computes_ns)
+        for times_ns in (self.lengths_ns, passes_ns, computes_ns):
+            usual = _medians(times_ns)
+            expected_ns = noise.expected_spread_ns(min(compute), min(usual.without([compute])), by_layers_ns)
+            yield usual.gain_ns, noise.step_noise_ns(times_ns, expected_ns, self._pairs)
+        # Clocks and temperature move all kernels a little, and none a lot.
+        waits = {IDLE, *self.base.ledger.communication, *self.new.ledger.communication}
+        own = (cause.times for cause in self.account.causes if cause.name not in waits)
+        clear_ns = sum(times.gain_ns for times in own if abs(times.gain_ns) > _CLEAR_CHANGE * min(times))
+        yield clear_ns, noise.step_noise_ns(computes_ns, by_layers_ns, self._pairs)
 
     @cached_property
     def stages(self) -> dict[str, Times]:
@@ -142,6 +157,18 @@ def _require_one_depth(base: Run, new: Run) -> None:
             f"{new.name} (--trace) has {after[0]} layers, and {base.name} (--compare) has {before[0]}. "
             "Layers are compared by number, so pass two runs of one model, and of one pipeline stage."
         )
+
+
+def _medians(sides_ns: list[list[int]]) -> Times:
+    return Times(*(round(median(times_ns)) for times_ns in sides_ns))
+
+
+def _idle_in_passes_ns(cohort: Cohort, span: Span) -> int:
+    return sum(
+        cohort.ledger.idle_in(Span(max(found.start_ns, span.start_ns), min(found.end_ns, span.end_ns)))
+        for found in cohort.run.passes_in(cohort.ledger, span.start_ns)
+        if found.start_ns < span.end_ns and found.end_ns > span.start_ns
+    )
 
 
 def _layer_gains_ns(base: Cohort, new: Cohort) -> list[float]:

@@ -19,7 +19,7 @@ _APART_DEVIATIONS, _APART_SHARE = 5, 0.05  # by which a layer's change must diff
 _P10_TO_P90, _MIDDLE_HALF = 2.56, 1.35  # standard deviations
 _MEDIAN_ERROR = 1.25  # times that of a mean
 # From one step to the next, kernels vary little. Waiting for the host or for other GPUs varies a lot.
-_COMPUTE_SPREAD, _WAITING_SPREAD = 0.003, 0.1
+_COMPUTE_SPREAD, _WAITING_SPREAD = 0.01, 0.15
 _EXPECTED_WEIGHT = (
     2  # the expected spread counts as so many steps, so that a few steps that happen to agree do not rule
 )
@@ -45,9 +45,12 @@ def _densest_half(values: Collection[float]) -> tuple[float, float]:
     return low + width / 2, width / _MIDDLE_HALF
 
 
-def expected_spread_ns(compute_ns: float, waiting_ns: float, layer_gains_ns: Collection[float]) -> float:
-    """Of one step. Where layers differ from their own past at random, as experts do, so does their sum."""
-    by_layers_ns = _densest_half(layer_gains_ns)[1] * sqrt(len(layer_gains_ns) / 2) if len(layer_gains_ns) > 3 else 0
+def spread_by_layers_ns(gains_ns: Collection[float]) -> float:
+    """Of one step. Where layers differ from run to run at random, as experts do, so does their sum."""
+    return _densest_half(gains_ns)[1] * sqrt(len(gains_ns) / 2) if len(gains_ns) > 3 else 0
+
+
+def expected_spread_ns(compute_ns: float, waiting_ns: float, by_layers_ns: float) -> float:
     return hypot(_COMPUTE_SPREAD * compute_ns, _WAITING_SPREAD * waiting_ns, by_layers_ns)
 
 
@@ -57,7 +60,7 @@ def step_noise_ns(sides_ns: Sequence[Sequence[int]], expected_ns: float, pairs: 
     weighted = [*seen, (_EXPECTED_WEIGHT, expected_ns)]
     variance = sum(weight * spread_ns**2 for weight, spread_ns in weighted) / sum(weight for weight, _ in weighted)
     error_ns = sqrt(variance * sum((_MEDIAN_ERROR**2 if len(side) > 2 else 1) / len(side) for side in sides_ns))
-    return max(sqrt(_ERRORS**2 + 2 * log(pairs)) * error_ns, LEAST_SHARE * min(median(side) for side in sides_ns))
+    return sqrt(_ERRORS**2 + 2 * log(pairs)) * error_ns
 
 
 def layers_behind(gains_ns: Mapping[int, float]) -> list[int]:

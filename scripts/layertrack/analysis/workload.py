@@ -39,6 +39,19 @@ class Run:
     def measured(self) -> dict[Guide, Measured]:
         return {row.guide: row for row in self.figures.guides()}
 
+    def passes_in(self, ledger: Ledger, time_ns: int) -> list[Pass]:
+        """Of the step that runs at this time, in order."""
+        step = ledger.step_at(time_ns)
+        return self._by_step.get((ledger.pid, step.start_ns), []) if step else []
+
+    @cached_property
+    def _by_step(self) -> dict[tuple[RowId, int], list[Pass]]:
+        held = defaultdict(list)
+        for found in sorted(self.group_of, key=lambda found: found.start_ns):
+            if not found.host_thread and (step := self.figures.ledgers[found.pid].step_of_pass(found)):
+                held[found.pid, step.start_ns].append(found)
+        return held
+
 
 class Load(NamedTuple):
     """What must be equal for two steps to be alike. None is what the trace does not tell."""
@@ -90,23 +103,19 @@ class Cohort(NamedTuple):
 
 def cohorts_of(run: Run) -> list[Cohort]:
     """Those with the most time first."""
-    held: defaultdict[tuple[RowId, int], list[Pass]] = defaultdict(list)
-    for found in sorted(run.group_of, key=lambda found: found.start_ns):
-        if not found.host_thread and (step := run.figures.ledgers[found.pid].step_of_pass(found)):
-            held[found.pid, step.start_ns].append(found)
     same: dict[object, Cohort] = {}
     for like in run.figures.steps:
-        for key, cohort in _each_step(run, like, held):
+        for key, cohort in _each_step(run, like):
             if same.setdefault(key, cohort) is not cohort:
                 same[key].samples.extend(cohort.samples)
     found_cohorts = [part for cohort in same.values() for part in _by_context(cohort)]
     return sorted(found_cohorts, key=lambda cohort: -cohort.time_ns)
 
 
-def _each_step(run: Run, like: LikeSteps, held: dict[tuple[RowId, int], list[Pass]]) -> Iterator[tuple[object, Cohort]]:
+def _each_step(run: Run, like: LikeSteps) -> Iterator[tuple[object, Cohort]]:
     """Each step by itself, and what it shares with its like."""
     ledger, dims = like.ledger, InputDims(run.trace)
-    steps = [(step, held.get((ledger.pid, step.start_ns), [])) for step in like.steps if not step.is_lost]
+    steps = [(step, run.passes_in(ledger, step.start_ns)) for step in like.steps if not step.is_lost]
     mains = [_main_passes(passes) for _, passes in steps]
     most = max(map(len, mains), default=0)
     for (step, passes), main in zip(steps, mains, strict=True):

@@ -48,7 +48,7 @@ def size_words(cohort: Cohort) -> list[str]:
         f"batch {batch}": batch is not None,
         counted(tokens or 0, "token"): tokens not in (None, batch),
         counted(rows or 0, "row"): bool(rows and not batch),
-        f"context {cohort.context or 0:,}": bool(cohort.context),
+        f"context {cohort.context or 0:,}": bool(cohort.context and batch),
     }
     return [word for word, is_said in words.items() if is_said]
 
