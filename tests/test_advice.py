@@ -6,7 +6,7 @@ from layertrack.evidence.advice import Advisor, Remedy
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.host import Host
 from layertrack.evidence.model import LeftOut
-from layertrack.evidence.request import Request
+from layertrack.evidence.request import Decision, Request
 from layertrack.trace.indexer import read_index
 from support.labels import labelled
 from support.nested import HOST, blocks, causal_lm, kernel_count, layers, module, record
@@ -72,5 +72,7 @@ def test_a_longer_capture_is_advised_only_where_an_edge_may_cut_the_run(tmp_path
         adding(recording, "cuda_runtime", "cudaDeviceSynchronize", end_of(kernels(recording)[-1]))
     own, index = advisor(tmp_path, recording)
     work = index.gpus[0].work
-    (entry,) = own.advised([LeftOut(0, "layers", work[first].start_ns, "", Remedy.WHOLE_PASS, work[end].end_ns)], [])
+    (entry,) = own.advised(
+        Decision(left_out=[LeftOut(0, "layers", work[first].start_ns, "", Remedy.WHOLE_PASS, work[end].end_ns)])
+    )
     assert ("for longer" in entry.advice, "with_stack" in entry.advice) == (is_cut, not is_cut)

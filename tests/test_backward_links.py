@@ -100,6 +100,17 @@ def test_the_backward_pass_stops_where_the_frozen_layers_begin(tmp_path, scopes)
     assert (counted(result), result.report["left_out"]) == (trace.truth, [])
 
 
+def test_a_view_goes_with_the_kernel_that_reads_it(tmp_path):
+    trace = trained(steps=1)
+    # In place of L3's first norm, a view that launches nothing gets that operator's backward work.
+    (norm,) = (
+        event for event in trace.events if event["name"] == "aten::op" and event["args"]["Sequence number"] == 28
+    )
+    trace.events.append(norm | {"args": {"Sequence number": 999}})
+    norm.update(ts=norm["ts"] - 5, dur=2)
+    assert counted(labelled(tmp_path, trace, "--num-layers", DEPTH)) == trace.truth
+
+
 def test_recomputed_kernels_are_told_apart_without_scopes(tmp_path):
     trace = trained(checkpoint=1)
     assert counted(labelled(tmp_path, trace, "--num-layers", DEPTH)) == trace.truth

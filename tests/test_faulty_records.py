@@ -137,6 +137,23 @@ def test_a_lost_launch_inside_a_layer_is_settled_and_one_between_layers_is_not(t
     assert doubted(labelled(tmp_path, without(recording, launches(recording, [work[19]])))) == [(0, 1), (0, 2)]
 
 
+@pytest.mark.parametrize(
+    ("beside", "correlation", "doubts"), [(range(DEPTH), 900, range(DEPTH)), ([3], 0, [3]), ([3], 900, [])]
+)
+def test_work_with_no_launch_on_a_stream_of_its_own(tmp_path, beside, correlation, doubts):
+    """It may be the layers' if it keeps step with them or lost its id. Otherwise it is another job's."""
+    recording = eager()
+    for n in beside:
+        args = {"stream": 20, "device": 0, "correlation": correlation and correlation + n}
+        recording.events.append(kernels(recording, "rope")[n] | {"name": "exchange", "tid": 20, "args": args})
+    assert doubted(labelled(tmp_path, recording).is_exact()) == [(0, n) for n in doubts]
+
+
+def test_a_last_scope_that_ends_before_its_layer_is_a_doubt(tmp_path):
+    scope(recording := plain(), f"Block_{DEPTH - 1}")["dur"] -= 100 * len(MLP)
+    assert doubted(labelled(tmp_path, recording)) == [(0, DEPTH - 1)]
+
+
 def test_launches_without_work_are_a_doubt_and_no_kind(tmp_path):
     recording = eager()
     result = labelled(tmp_path, without(recording, kernels(recording)[9 * DEPTH - 5 :]))
@@ -184,6 +201,26 @@ def test_names_out_of_order_are_a_doubt_in_both_layers(tmp_path):
     ):
         kernel["name"] = name
     assert doubted(by_anchor(tmp_path, recording)) == [(0, 3), (0, 4)]
+
+
+def moved(source, target, at):
+    """The bodies of a pass in which one layer's last kernel turns up in another."""
+    bodies = [list(WORK) for _ in range(DEPTH)]
+    bodies[target].insert(at, bodies[source].pop())
+    return plain(*bodies)
+
+
+@pytest.mark.parametrize(("source", "target", "doubts"), [(2, 5, [2, 5]), (2, 3, [2, 3]), (0, 5, []), (0, 1, [])])
+def test_a_kernel_in_another_layer_is_a_doubt_unless_an_edge_may_lack_it_by_design(tmp_path, source, target, doubts):
+    assert doubted(by_anchor(tmp_path, as_replay(moved(source, target, 3)))) == [(0, n) for n in doubts]
+
+
+def test_a_boundary_that_is_one_kernel_off_is_a_doubt_only_where_it_should_be_exact(tmp_path):
+    assert doubted(labelled(tmp_path, moved(2, 3, 0))) == [(0, 2), (0, 3)]
+    work = kernels(recording := as_replay(plain(*[("add", "first", *WORK[1:])] * DEPTH)))
+    # The anchor alternates between two names, and in one layer it takes the kernel before the usual one.
+    work[1 + 3 * 10]["name"], work[2 + 3 * 10]["name"] = "add", "first"
+    assert doubted(labelled(tmp_path, recording, "--num-layers", DEPTH)) == []
 
 
 def test_layers_that_loop_more_or_less_often_are_no_doubt(tmp_path):

@@ -168,7 +168,8 @@ def test_kernel_paths_leave_out_cut_passes(tmp_path, start):
     one = by_paths(4)
     result = labelled(tmp_path, record(one, one, one, start=start, stop=3 * kernel_count(one) - 6))
     assert result.has_no_wrong_guide().stacks == [("layers", 4, 1)]
-    assert any(entry["reason"].startswith("its end is not shown") for entry in result.report["left_out"])
+    first, last = (entry["reason"] for entry in result.report["left_out"])
+    assert ("its start" in first or "only 3 of" in first) and "its end is not shown" in last
 
 
 @pytest.mark.parametrize(

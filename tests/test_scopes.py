@@ -269,6 +269,22 @@ def test_a_head_that_outweighs_the_blocks_does_not_make_their_experts_the_layers
     ]
 
 
+def conv_block(class_name="Unit"):
+    return module(class_name, module("Conv2d", "conv"), module("BatchNorm2d", "batch_norm"), "relu")
+
+
+def test_warm_up_that_outweighs_the_blocks_does_not_cost_the_first_pass(tmp_path):
+    stack = layers(conv_block() for _ in range(3))
+    first, second = (module("Net", "stem", *stack, *["autotune"] * count, linear()) for count in (40, 0))
+    assert labelled(tmp_path, record(first, second)).is_exact().stacks == [("Unit", 3, 2)]
+
+
+def test_a_few_heads_beside_a_backbone_are_not_the_layers(tmp_path):
+    backbone = module("Backbone", embedding(), *layers(blocks(6)), norm())
+    recording = record(module("Detector", backbone, *blocks(2, "BoxBlock"), linear()))
+    assert labelled(tmp_path, recording).is_exact().stacks == [("DecoderLayer", 6, 1)]
+
+
 def stage(class_name):
     return module(class_name, *(module("ResnetBlock2D", norm(), module("Conv2d", "conv"), "add") for _ in range(2)))
 

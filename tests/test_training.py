@@ -50,6 +50,20 @@ def test_without_links_there_is_no_backward_row(tmp_path):
     assert result.rows == {(0, "Layer guide"): [UP, UP]}
 
 
+def test_without_links_a_recompute_goes_to_the_latest_forward_pass(tmp_path):
+    trace = training(recompute=True, backward_links="none", host_lead_us=0)
+    assert labelled(tmp_path, trace).is_right("forward", "recompute", share=0.98).rows[0, "Layer guide recompute"] == [
+        DOWN,
+        DOWN,
+    ]
+    # The second forward pass loses a layer's scope and is left out. Its recompute is not the first pass's.
+    lost = sorted((e for e in trace.events if e["name"].endswith("DecoderLayer_3")), key=lambda e: e["ts"])[2]
+    result = labelled(tmp_path, Trace([e for e in trace.events if e is not lost], trace.work, trace.passes))
+    recomputed = [row for row in result.report["layers"] if row["direction"] == "recompute"]
+    assert [row["layer_id"] for row in recomputed] == DOWN
+    assert max(row["end_us"] for row in recomputed) < lost["ts"]
+
+
 def test_a_backward_pass_whose_forward_is_outside_the_capture_gets_no_numbers(tmp_path):
     trace = training(host_lead_us=0)
     result = labelled(tmp_path, damage(trace, Damage(start=trace.index_of(0, layer=2)))).is_right(*ALL, share=0.98)

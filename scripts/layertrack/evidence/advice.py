@@ -7,7 +7,6 @@ whole, no config where one was given.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Collection
 from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property
@@ -19,8 +18,8 @@ from layertrack.trace.index import MODULE_PREFIX, Gpu
 
 if TYPE_CHECKING:
     from layertrack.evidence.host import Host
-    from layertrack.evidence.model import LeftOut, Pass
-    from layertrack.evidence.request import Request
+    from layertrack.evidence.model import LeftOut
+    from layertrack.evidence.request import Decision, Request
 
 _EDGE_EVENTS = 64  # what is left of a cut layer lies between a run and the capture's edge
 
@@ -34,6 +33,7 @@ class Remedy(Enum):
     CPU_ACTIVITY = auto()  # only autograd's operators would show the direction
 
 
+_SETTLED_BY_A_WHOLE_PASS = (Remedy.WHOLE_PASS, Remedy.OTHER_EVIDENCE, Remedy.CPU_ACTIVITY)
 _FEWER_STEPS = (
     "The profiler loses kernels when its buffers fill, and some versions lose those of graph replays: "
     "profile fewer steps, or upgrade PyTorch."
@@ -61,22 +61,24 @@ class Advisor:
             return "Capture CPU activity too."
         return self._other_evidence
 
-    def advised(self, left_out: list[LeftOut], passes: Collection[Pass]) -> list[LeftOut]:
-        """The same entries with their advice. Beside labelled passes, one that the capture cuts needs none."""
-        labelled = {(found.pid, found.stack, found.direction) for found in passes}
-        is_cut = [self._is_cut(entry) for entry in left_out]
+    def advised(self, decision: Decision) -> list[LeftOut]:
+        """Its entries with their advice. Beside a whole pass, one that the capture cuts needs none."""
+        labelled = {(found.pid, found.direction) for found in decision.passes}
+        longest_whole_ns = max((each.gpu_time_ns // each.runs for each in decision.candidates), default=0)
+        cut = [self._is_cut(entry) for entry in decision.left_out]
         # One pass that lies inside the capture shows that the capture is long enough.
-        inside = {(entry.pid, entry.stack) for entry, cut in zip(left_out, is_cut, strict=True) if not cut}
+        inside = {(entry.pid, entry.stack) for entry, is_cut in zip(decision.left_out, cut, strict=True) if not is_cut}
 
-        def advice(entry: LeftOut, cut: bool) -> str:
-            if entry.remedy is Remedy.WHOLE_PASS and (entry.pid, entry.stack, entry.direction) in labelled:
+        def advice(entry: LeftOut, is_cut: bool) -> str:
+            if not is_cut or entry.remedy not in _SETTLED_BY_A_WHOLE_PASS:
+                return self.on(entry.remedy)
+            length_ns = (entry.end_ns or entry.start_ns) - entry.start_ns
+            if (entry.pid, entry.direction) in labelled or longest_whole_ns > length_ns:
                 return ""
-            if entry.remedy is Remedy.WHOLE_PASS and (entry.pid, entry.stack) not in inside:
-                return _LONGER
-            is_about_evidence = entry.remedy in (Remedy.WHOLE_PASS, Remedy.OTHER_EVIDENCE, Remedy.CPU_ACTIVITY)
-            return "" if cut and passes and is_about_evidence else self.on(entry.remedy)
+            is_short = entry.remedy is Remedy.WHOLE_PASS and (entry.pid, entry.stack) not in inside
+            return _LONGER if is_short else self.on(entry.remedy)
 
-        return [replace(entry, advice=advice(entry, cut)) for entry, cut in zip(left_out, is_cut, strict=True)]
+        return [replace(entry, advice=advice(entry, own)) for entry, own in zip(decision.left_out, cut, strict=True)]
 
     def without_gpu_work(self) -> str:
         launches = (call for thread in self._index.threads.values() for call in thread.launches)
@@ -124,7 +126,7 @@ class Advisor:
     def _is_cut(self, entry: LeftOut) -> bool:
         """Whether it lies at an edge of the capture, and the work may have run on beyond that edge."""
         gpu = next((gpu for gpu in self._index.gpus if gpu.pid == entry.pid), None)
-        if not gpu or not gpu.work or self._has_cut_modules:
+        if not gpu or not gpu.work or entry.direction != "forward" or self._has_cut_modules:
             return entry.remedy is Remedy.WHOLE_PASS
         start_of = attrgetter("start_ns")
         first = bisect_left(gpu.work, entry.start_ns, key=start_of)

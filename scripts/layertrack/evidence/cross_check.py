@@ -15,7 +15,7 @@ from operator import attrgetter
 from layertrack.evidence.anchor import Claim
 from layertrack.evidence.chain import REPLAY, Chain, Outline
 from layertrack.evidence.model import Pass
-from layertrack.evidence.names import is_communication, is_embedding
+from layertrack.evidence.names import looks_up
 from layertrack.kernel_names import short_name
 from layertrack.trace.index import GpuEvent
 
@@ -120,7 +120,7 @@ class CrossCheck:
         if sampler := next((at for at in rare if chain.text[at] in chain.alphabet.samplers), None):
             return chain.kernels[sampler]
         longest = max(gap, key=lambda at: chain.kernels[at].end_ns - chain.kernels[at].start_ns, default=0)
-        has_embedding = longest in rare and any(_looks_up(chain.kernels[at].name) for at in rare if at > longest)
+        has_embedding = longest in rare and any(looks_up(chain.kernels[at].name) for at in rare if at > longest)
         return chain.kernels[longest] if has_embedding else None
 
     def _runs_on(self, number: int, anchors: list[GpuEvent], ordinary: set[str]) -> str | None:
@@ -168,7 +168,3 @@ class CrossCheck:
                 f"Other matches lie between them. With --extra-anchors-per-pass {extra}, {fitting} of them fit."
             )
         return " ".join([*advice, "Without the anchor flags, every whole pass is labelled."])
-
-
-def _looks_up(name: str) -> bool:
-    return is_embedding(name) or ("gather" in name.lower() and not is_communication(name))

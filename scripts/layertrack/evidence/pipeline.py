@@ -25,8 +25,8 @@ _STAGE_TAG = re.compile(
 )
 _PIPELINE_GROUPS = ("PIPELINE_MODEL_PARALLEL_GROUP", "mesh_pp")
 _RECEIVE = re.compile(r"(?i)recv|receive")
-# vectorized_gather_kernel is index_select in newer PyTorch; a convolution cuts an image or a sound into patches.
-_READS_THE_INPUT = re.compile(r"(?i)vectorized_gather|(?<!causal_)conv(?!ert|ers)|im2col|fprop")
+# A convolution cuts an image or a sound into patches: sm80_xmma_fprop_implicit_gemm, cudnn_convolution
+_MAKES_PATCHES = re.compile(r"(?i)(?<!causal_)conv(?!ert|ers)|im2col|fprop|igemm_fwd")
 _LEAD_EVENTS = 64
 _AKIN_SHARE = 0.5  # of their kernel names, which two chunks of one model share
 _HANDOVER_NS = 10_000  # work that waits for a transfer starts this soon after it
@@ -155,7 +155,8 @@ def _spans_the_world(found: Pass, index: TraceIndex) -> bool:
 
 def _follows_the_input(found: Pass, index: TraceIndex) -> bool:
     lead = {event.name for event in (*_lead(found, index), *found.layers[0].work)}
-    return any(map(_READS_THE_INPUT.search, lead - {event.name for layer in found.layers[1:] for event in layer.work}))
+    lead -= {event.name for layer in found.layers[1:] for event in layer.work}
+    return any(is_embedding(name) or _MAKES_PATCHES.search(name) for name in lead)
 
 
 def pipeline_size(index: TraceIndex) -> int:
@@ -200,7 +201,7 @@ def _opening(found: Pass, index: TraceIndex) -> _Opening | None:
     if found.has_embedding:
         return _Opening.EMBEDDING
     events = [] if found.layers[0].layer_id else _lead(found, index)
-    if not any(is_transfer(name) or is_embedding(name) for name in {event.name for event in events}):
+    if not any(is_transfer(name) or _is_surely_an_embedding(name) for name in {event.name for event in events}):
         return None
     lead = [event.name for event in events if not (is_transfer(event.name) and _is_unrelated(event, found))]
     # The first layer may have taken in the receive, in place of its norm, and the last the send.
@@ -212,11 +213,16 @@ def _opening(found: Pass, index: TraceIndex) -> _Opening | None:
             layer_kernels += 1
         elif is_transfer(name):
             return _direction(lead[at + 1 : at + 5], lead[:at], own)
-        elif is_embedding(name):
+        elif _is_surely_an_embedding(name):
             return _Opening.EMBEDDING
         if layer_kernels > own.total() / max(2 * len(inner), 1) + 2:  # this is the pass before
             break
     return None
+
+
+def _is_surely_an_embedding(name: str) -> bool:
+    """PyTorch's gather also fetches rotary tables, so it does not cancel a receive."""
+    return is_embedding(name) and "vectorized_gather" not in name
 
 
 def _is_unrelated(transfer: GpuEvent, found: Pass) -> bool:

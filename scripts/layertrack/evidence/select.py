@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from itertools import chain, pairwise
+from operator import attrgetter
 
 from layertrack.errors import Refusal
 from layertrack.evidence.advice import Advisor, Remedy
@@ -22,6 +24,8 @@ from layertrack.evidence.towers import unlike_a_tower, without_false_towers
 from layertrack.evidence.training import training_passes
 from layertrack.evidence.unscoped import Unscoped
 from layertrack.trace.index import GpuEvent, TraceIndex
+
+_start_of = attrgetter("start_ns")
 
 
 def decide(index: TraceIndex, request: Request) -> Decision:
@@ -59,7 +63,7 @@ class _Decider:
         self._number_passes()
 
     def advise(self) -> None:
-        self.decision.left_out = self.advisor.advised(self.decision.left_out, self.decision.passes)
+        self.decision.left_out = self.advisor.advised(self.decision)
 
     def _go_on_with(self, findings: Findings) -> None:
         self.decision.passes = []
@@ -116,6 +120,9 @@ class _Decider:
             by_path = passes_from_paths(gpu, self.host, self.spoken_for, self.depths)
             decision.extend(by_path)
             self.spoken_for |= work_of(by_path.passes)
+            for entry in by_path.left_out:
+                first, end = (bisect_left(gpu.work, ns or 0, key=_start_of) for ns in (entry.start_ns, entry.end_ns))
+                self.cut_work.update(gpu.work[first:end])
 
     def _fitting_stacks(self) -> set[str]:
         """A pipeline stage is shallower than its model's config."""

@@ -1,1 +1,0 @@
-from layertrack.evidence.numbering import require_one_later_stage as require_one_later_stage
