@@ -216,11 +216,13 @@ def test_a_kernel_in_another_layer_is_a_doubt_unless_an_edge_may_lack_it_by_desi
 
 
 def test_a_boundary_that_is_one_kernel_off_is_a_doubt_only_where_it_should_be_exact(tmp_path):
-    assert doubted(labelled(tmp_path, moved(2, 3, 0))) == [(0, 2), (0, 3)]
-    work = kernels(recording := as_replay(plain(*[("add", "first", *WORK[1:])] * DEPTH)))
-    # The anchor alternates between two names, and in one layer it takes the kernel before the usual one.
-    work[1 + 3 * 10]["name"], work[2 + 3 * 10]["name"] = "add", "first"
-    assert doubted(labelled(tmp_path, recording, "--num-layers", DEPTH)) == []
+    recording = moved(2, 3, 0)
+    assert doubted(labelled(tmp_path, recording)) == [(0, 2), (0, 3)]
+    # A reference with that boundary moves it in the replay, whose kernels all run in their usual order.
+    reference = recording.write(tmp_path / "eager.json")
+    result = labelled(tmp_path, as_replay(plain()), "--reference-trace", reference)
+    assert [row["kernels"] for row in result.report["layers"]][2:4] == [len(WORK) - 1, len(WORK) + 1]
+    assert doubted(result) == []
 
 
 def test_layers_that_loop_more_or_less_often_are_no_doubt(tmp_path):

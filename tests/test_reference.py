@@ -94,7 +94,7 @@ def test_says_why_a_trace_cannot_serve(against):
 def test_a_capture_in_the_trace_itself_is_named(tmp_path):
     result = labelled(tmp_path, generate(MODEL, Capture(passes=("eager", "capture"))))
     assert result.methods == ["scopes"]
-    assert ["--reference-trace" in entry["reason"] for entry in result.report["left_out"]] == [True]
+    assert ["--reference-trace" in entry["advice"] for entry in result.report["left_out"]] == [True]
 
 
 def test_scopes_come_before_the_reference(against):

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import NamedTuple
 
 from layertrack.evidence.advice import Remedy
-from layertrack.evidence.names import is_communication as is_communication
 from layertrack.trace.index import GpuEvent, Launch, Row, RowId
 
 EXACT_METHODS = ("scopes", "reference")
 UNKNOWN_PHASE = "unknown"
-_NAME_NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::")
 
 
 class AnchorMatch(NamedTuple):
@@ -110,17 +106,3 @@ class Findings:
 
 def work_of(passes: Iterable[Pass]) -> set[GpuEvent]:
     return {event for found in passes for layer in found.layers for event in layer.work}
-
-
-@cache
-def short_name(name: str, width: int = 72) -> str:
-    """A kernel's name without its parameter list, for people to read."""
-    text = _NAME_NOISE.sub("", name)
-    if name.startswith("void ") or "::" in name:
-        depth = 0
-        for at, character in enumerate(text):
-            depth += (character == "<") - (character == ">")
-            if character == "(" and at and not depth:
-                text = text[:at]
-                break
-    return text if len(text) <= width else text[: width - 3] + "..."

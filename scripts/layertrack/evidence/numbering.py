@@ -1,4 +1,8 @@
-"""Give passes their final numbers. A later pipeline stage has none until the user states its first layer."""
+"""Give passes their final numbers.
+
+A later pipeline stage has none until the user states its first layer. A rank that may be one is numbered from L0, and
+that L0 is not called verified.
+"""
 
 from __future__ import annotations
 
@@ -89,10 +93,13 @@ def _question_the_start(passes: list[Pass], index: TraceIndex, findings: Finding
     for found in (found for found in passes if found.verification == "verified"):
         found.verification = "asserted" if is_stated else "unverified"
     note = (
-        f"L0 may not be the model's first layer: no embedding comes before it, and one of {world_size} ranks may be a "
+        "L0 may not be the model's first layer. No embedding comes before it, "
+        f"and the run has {world_size} ranks, so this one may be a later pipeline stage."
     )
-    note += "later pipeline stage."
-    note += "" if is_stated else " Pass the model's --config, or --first-layer (0 if the run had no pipeline stages)."
+    if not is_stated:
+        note += (
+            " The whole model's --config would confirm L0. Otherwise pass --first-layer (0 if there were no stages)."
+        )
     findings.notes += [note] * (note not in findings.notes)
 
 
@@ -144,7 +151,7 @@ def _listed_chunks(
     stacks_seen = "one stack" if len(every) == 1 else f"{len(every)} stacks"
     raise Refusal(
         f"--first-layer gives {count} numbers, but GPU {pid} shows {stacks_seen} of layers. Give one number for each. "
-        "Chunks that run the same kernels can be told apart only by their scopes: capture with_stack=True."
+        "Chunks that run the same kernels count as one stack unless module scopes tell them apart."
     )
 
 

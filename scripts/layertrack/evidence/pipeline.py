@@ -1,4 +1,11 @@
-"""What a trace shows of its place in a pipeline: by an engine's names, by its process groups, or by a receive."""
+"""What a trace shows of its place in a pipeline. The signs, in order of trust:
+
+1. A stack of the config's whole depth is never a later stage.
+2. A merged file's process name states the stage.
+3. So does the rank's place in a pipeline group of distributedInfo. A group or a world of one rank has no stages.
+4. So does an engine's file name.
+5. A receive comes where the embedding should be, and the first layer waits for it.
+"""
 
 from __future__ import annotations
 

@@ -89,8 +89,8 @@ def reference_passes(chain: Chain, outlines: list[Outline], templates: list[Temp
             if covered.find(1, edges[0], edges[-1]) < 0:
                 covered[edges[0] : edges[-1]] = b"\1" * (edges[-1] - edges[0])
                 evidence = (
-                    f"the {len(template.layers)} {template.stack} scopes of {template.source}, aligned to {shown_by}; "
-                    f"{fit.different} of {template.size()} kernels differ"
+                    f"the {len(template.layers)} {template.stack} layers of {template.source} match {shown_by}; "
+                    f"{fit.different} of their {template.size()} kernels differ"
                 )
                 layers = chain.layers_between(edges)
                 launches = {chain.kernels[start + at]: template.launches[own] for own, at in fit.pairs}

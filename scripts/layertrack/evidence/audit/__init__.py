@@ -8,6 +8,9 @@
 
 A check repairs what the trace settles. Otherwise it gives the layer a doubt, or leaves the pass out.
 Wrong correlation ids (trace/stream_order.py) and unclosed frames (evidence/unclosed.py) are mended before any method.
+
+The last two checks see only a layer whose kernels few others share, and that no other pass has at the same place.
+A first or last layer may lack a kernel or two by design, and as many may cross a boundary that is inferred.
 """
 
 from __future__ import annotations
@@ -34,8 +37,8 @@ def audit(passes: list[Pass], index: TraceIndex) -> Findings:
         own = [found for found in passes if found.pid == gpu.pid and not found.host_thread]
         if claimed := claim_strays(own, gpu):
             findings.notes.append(
-                f"GPU {gpu.pid}: {claimed} of its events have no launch, and were given to the layer "
-                "that their stream runs before and after them."
+                f"On GPU {gpu.pid}, the launches of {claimed} kernels or copies were not recorded. "
+                "Each is counted in the layer that runs before and after it on its stream."
             )
         for found in own:
             claim_replayed_work(found, gpu)

@@ -11,8 +11,8 @@ from layertrack.evidence.model import Layer, Pass
 from layertrack.trace.calls import REPLAY, call_kind
 from layertrack.trace.index import Gpu, GpuEvent, RowId
 
-_DISPUTED = "its launches and its GPU work do not pair up, so it may hold another layer's kernels or lack its own"
-_UNCLAIMED = "GPU work with no launch runs beside it, and may be its own"
+_DISPUTED = "some kernels near it name the wrong launch, so it may hold another layer's kernels or lack its own"
+_UNCLAIMED = "kernels whose launches were not recorded run beside it, and may be its own"
 _start_of = attrgetter("start_ns")
 
 

@@ -15,7 +15,7 @@ from layertrack.trace.calls import REPLAY, call_kind
 from layertrack.trace.index import Gpu, GpuEvent
 
 _LOST = "it lacks kernels that layers like it have, and their records seem to be lost"
-_MISPLACED = "it and another layer have kernels of each other's, so names or times are out of order"
+_MISPLACED = "one layer has kernels that another lacks, so the profiler seems to have recorded them out of order"
 _DOUBLE = "it holds two layers' worth of kernels"
 _AFTER_DOUBLE = "an earlier guide of its pass holds two layers' worth of kernels"
 _LARGEST_ALIGNED = 1000  # events in a layer; aligning takes quadratic time

@@ -18,8 +18,8 @@ from layertrack.trace.calls import call_kind
 from layertrack.trace.index import GpuEvent, RowId, TraceIndex
 
 _GRAPH_CAPTURE = Fault(
-    "its launches never ran on the GPU, as in a graph capture; pass this file as --reference-trace",
-    "Label a trace of the graph's replay, with this file as its reference.",
+    "its launches never ran on the GPU, as in a graph capture",
+    "Label a trace of the graph's replay, and pass this file as --reference-trace.",
 )
 _OTHER_ORDER = Fault("it runs the layers in another order than other passes do", Remedy.ONE_BATCH)
 _UNSURE_END = "the profiler lost the end of its scope, so it may hold work that is not its own"
