@@ -47,20 +47,20 @@ BY_CLASSES = {
     r"": "other",
 }
 BY_PATHS = {
-    r"indexer": "indexer qkv",
+    r"(?i)norm(gated)?$|ln_?\w?:": "norm",
+    r"indexer": "indexer qkv rope attention",
     r"hyper_connection|_hc\b|altup|laurel|per_layer|message_gate|compressor|adapter": "other",
     r"shared_experts?\b|shared_mlp": "shared_expert",
     r"shared_expert_gate": "shared_expert router",
     r"\.(gate|router)\b": "router",
     r"\.experts\b": "experts router",
-    r"(?i)norm\w*$|ln_?\w?:": "norm",
     r"[.](([qkv]|q_[ab]|kv(_[ab])?|qkv|query|key|value|in)_proj\w*|c_attn|Wqkv|query_key_value|W[qkv])[:.]": "qkv",
     r"self\.(query|key|value):|project_[qkv]:|linear_attn\.[abg]_proj": "qkv",
     r"(att\w*|mamba|mixer|conv|block|_layer)\.((o|o_[ab]|out|c)_proj|dense|Wo|output\.dense|attention_out)[:.]": "out",
     r"(down_proj|proj_down|fc2|fc_out|4h_to_h|w2|lin2|mlp\.c_proj|mlp\.Wo|^output\.dense):": "down",
     r"^(?!.*att).*((gate|up|gate_up)_proj|fc1|fc_in|c_fc|h_to_4h|w[13]|lin1|Wi|intermediate\.dense):": "up",
     r"(?i)rotary": "rope",
-    r"(att\w*|mamba|mixer|conv|self|conv1d)(\.act\w*)?:": "attention rope norm",
+    r"(att\w*|mamba|mixer|conv|self|conv1d|conv_qk\w+)(\.act\w*)?:": "attention rope norm convolution",
     r"(?i)(mlp|feed_forward|ffn|moe):\w*(moe|sparse)": "router experts shared_expert",
     r"(?i)(mlp|feed_forward|ffn):|:\w*(activation|silu|[gr]elu)\w*$": "activation",
     r"^:": "other",
@@ -186,8 +186,9 @@ def main():
     if what == "traces":
         scores = ((name, score_trace(folder / f"{name}.json.gz")) for name in chosen or TRACES.split())
     else:
-        from support.meta_recorder import MODEL_TYPES
+        from support.meta_recorder import MODEL_TYPES, transformers
 
+        transformers.logging.set_verbosity(transformers.logging.CRITICAL)
         scores = ((name, score_model(folder, name, rates)) for name in chosen or MODEL_TYPES)
     for name, times in ((name, times) for name, times in scores if times):
         scored += 1

@@ -1,10 +1,9 @@
-"""Attention and MLP, roles, modules, and short names."""
+"""Attention and MLP, and the modules that show them."""
 
 import pytest
 
-from layertrack.analysis.names import brief, distinct_briefs
 from layertrack.analysis.parts import parts_by_order
-from layertrack.evidence.names import Sign, role_of, signs_of
+from layertrack.evidence.names import Sign
 from support.labels import labelled, row_metadata
 from support.nested import attention, causal_lm, layers, mlp, module, record, with_paths
 from support.product import compact_view, events_of
@@ -94,7 +93,7 @@ def test_nothing_is_drawn_where_nothing_shows_the_split(tmp_path):
     result = labelled(tmp_path, trace, "--parts", "--num-layers", 6)
     assert "Layer parts" not in rows_from_the_top(result.events)
     assert set(result.report["breakdown"][0]["kinds"][0]["parts"]) == {"unknown"}
-    assert "--parts draws nothing" in result.done.stdout
+    assert "--parts splits no layer" in result.done.stdout
 
 
 def test_a_reference_gives_a_replay_its_parts_and_modules(tmp_path):
@@ -115,31 +114,3 @@ def test_a_kernels_own_path_gives_its_part_and_module(tmp_path):
     kind = figures(tmp_path, record(causal_lm(*layers(stack)), scopes=False))["breakdown"][0]["kinds"][0]
     assert [kernel["part"] for kernel in kind["kernels"]] == ["attention"] * 5 + ["mlp"] * 4
     assert list(dict.fromkeys(kernel["module"] for kernel in kind["kernels"])) == list(inside)
-
-
-@pytest.mark.parametrize(
-    ("name", "short", "role"),
-    [
-        ("void flash::flash_fwd_kernel<128, 64>(Params)", "flash::flash_fwd_kernel", "attention"),
-        ("void vllm::reshape_and_cache_flash_kernel<half>(half*)", "vllm::reshape_and_cache_flash_kernel", "other"),
-        ("std::enable_if<(8>0), void>::type ops::rms_norm<half>(half*)", "ops::rms_norm", "norm"),
-        ("_ZN3lib14rmsnorm_kernelIDF16bLi256EEEvPT_", "lib::rmsnorm_kernel", "norm"),
-        ("_ZN3lib6kentryILi2ENS_13FmhaFwdKernelIfEEEEv", "lib::kentry<FmhaFwdKernel>", "attention"),
-        ("void lib::fp8_gemm<4096u, 7168u, 64u, 8u>(float*)", "lib::fp8_gemm<4096,7168,64>", "gemm"),
-        ("void at::native::elementwise_kernel<4, BinaryFunctor<float, at::MulFunctor<float> > >(int)",
-         "elementwise_kernel<MulFunctor>", "other"),
-        ("Cijk_Alik_Bljk_BBS_BH_Bias_HA_S_SAV_UserArgs_Extra_MT64x16x256_MI16x16x1_SN",
-         "Cijk_Alik_Bljk_BBS_BH_Bias_HA_S_SAV_Us...MT64x16x256", "gemm"),
-        ("void moe::topkGatingSoftmax<8>(float*)", "moe::topkGatingSoftmax", "experts"),
-        ("triton_poi_fused_addmm_gelu_3", "triton_poi_fused_addmm_gelu_3", "other"),
-        ("Memcpy DtoD (Device -> Device)", "Memcpy DtoD (Device -> Device)", "other"),
-        ("_Z", "Z", "other"),
-    ],
-)  # fmt: skip
-def test_a_names_short_form_and_role(name, short, role):
-    assert (brief(name), role_of(signs_of(name)[0])) == (short, role)
-
-
-def test_names_that_would_shorten_alike_are_told_apart():
-    names = ["void norm<float, 64>(float*)", "void norm<float, 256>(float*)", "void rope<float>(float*)"]
-    assert list(distinct_briefs(names).values()) == ["norm [64]", "norm [256]", "rope"]

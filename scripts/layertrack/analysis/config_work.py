@@ -31,7 +31,6 @@ class Load(NamedTuple):
     """What a step asks of a layer. The sums are over its requests, as in `StepName`."""
 
     tokens: int
-    requests: int | None
     context: float | None
     attended: float | None
     prefill_squares: float
@@ -150,10 +149,11 @@ class _Layer:
             if matrices := self._up_matrices(len(up)):
                 yield op.UP, self._work(op.UP, [(up, [_Matrix(hidden, matrices * inner)])])
             yield op.DOWN, self._work(op.DOWN, [(down, [_Matrix(inner, hidden)])])
-        if not (moe and self.widths.is_gated):
+        if not (moe and self.widths.is_gated and self.gemms(op.EXPERTS)):
             return
         shared, inner = self.gemms(op.SHARED_EXPERT), moe.shared_inner / self.shards
-        if shared and inner:
+        is_fused = any(names.gates(one.name) for one in self.kernels(op.SHARED_EXPERT) if one.sign is Sign.ACTIVATION)
+        if len(shared) == (2 if is_fused else 3) and inner:
             matrices_of_shared = [_Matrix(hidden, 2 * inner), _Matrix(inner, hidden)]
             yield op.SHARED_EXPERT, self._work(op.SHARED_EXPERT, [(shared, matrices_of_shared)])
         if shared or not inner:  # else the shared expert may run among the others

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from layertrack.analysis import operators as op
 from layertrack.analysis.figures import Figures, Group
+from layertrack.analysis.idle import REST
 from layertrack.analysis.rates import Operator, Rate, Rates, passes_in_a_step
 
 OPERATOR, COMMUNICATION, IDLE = "operator", "communication", "idle"
@@ -56,7 +57,8 @@ def headrooms_of(figures: Figures, rates: Rates) -> Iterator[Headroom]:
             idle_ns = {"gaps in the layers": first.layers_idle_ns}
         items = [item for item in items if item.name != op.COMMUNICATION]
         items.append(Item(op.COMMUNICATION, COMMUNICATION, exposed_ns, exposed_ns))
-        items += [Item(name, IDLE, time_ns, time_ns) for name, time_ns in idle_ns.items()]
+        # The rest of the idle time is many causes, and nothing that one change could mend.
+        items += [Item(name, IDLE, ns, None if name == REST.name else ns) for name, ns in idle_ns.items()]
         items.sort(key=lambda item: -item.time_ns)
         yield Headroom(numbers, (steps.total_ns if steps else first.layers_ns) or 1, bool(steps), items)
 

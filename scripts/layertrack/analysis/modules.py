@@ -38,6 +38,7 @@ _PROJECTIONS = {
         op.DOWN: re.compile(r"RowParallel|^(?:down|c)_proj|^(?:w2|fc2)$"),
     },
 }
+_CONVOLUTION = re.compile(r"Conv(?:Transpose)?\dd$")
 _ROTARY = re.compile(r"(?i)rotary|rope(?!r)")
 _ACTIVATION = re.compile(r"(?i)activation|silu|[gr]elu|AndMul|^act(?:_fn)?$")
 _SHARED_EXPERT = re.compile(r"(?i)shared_?(?:expert|mlp)")
@@ -148,6 +149,8 @@ def _operator_of(chain: Chain, part: str, by_place: str, *, has_experts: bool) -
             return by_place
     if is_norm(chain):
         return op.NORM
+    if _CONVOLUTION.search(leaf):
+        return op.ATTENTION if part == op.ATTENTION else op.CONVOLUTION
     if _ROTARY.search(leaf):
         return op.ROPE
     if part == op.MLP and _ACTIVATION.search(leaf):

@@ -43,6 +43,9 @@ _UNFUSED = {
 }
 _LANDMARKS = (Sign.NORM, Sign.ACTIVATION, Sign.SOFTMAX, Sign.ROUTING, *MIXING)
 _LIKE = 3  # GEMMs over weights of one size, or of twice the size, differ by less than this in time
+_MOST = 0.75  # of the time
+_MOST_PROJECTIONS = 7  # latent attention with an indexer has as many; any more are something else
+_MOST_OF_AN_ACTIVATION = 12  # kernels: GELU by hand has eight
 _MOST_OF_ONE_MLP = 3  # GEMMs: gate, up and down
 
 
@@ -82,6 +85,17 @@ def operators_of(kernels: Sequence[Piece], *, is_backward: bool = False, is_whol
     return [leader.operator for leader in leaders]
 
 
+def without_lone_steps(signs: Sequence[Sign]) -> list[Sign]:
+    """A power or a mean by itself is no norm: GELU by hand has one."""
+    matches = _UNFUSED[Sign.NORM].finditer(_letters(signs))
+    in_norms = {at for match in matches for at in range(*match.span())}
+    return [Sign.NONE if sign is Sign.NORM_STEP and at not in in_norms else sign for at, sign in enumerate(signs)]
+
+
+def _letters(signs: Iterable[Sign]) -> str:
+    return "".join(_LETTERS.get(sign, "?") for sign in signs)
+
+
 def _with_helpers(kernels: Sequence[Piece]) -> list[Piece]:
     """For each kernel, the GEMM that it serves, or itself."""
     leaders, last_gemm = list(kernels), None
@@ -116,7 +130,7 @@ def _paired(leaders: list[Piece]) -> list[Piece]:
 
 def _find_unfused(pieces: list[Piece]) -> None:
     for sign, pattern in _UNFUSED.items():
-        for match in pattern.finditer("".join(_LETTERS.get(piece.sign, "?") for piece in pieces)):
+        for match in pattern.finditer(_letters(piece.sign for piece in pieces)):
             for piece in pieces[match.start() : match.end()]:
                 piece.sign = sign
 
@@ -130,7 +144,8 @@ def _name_attention(pieces: list[Piece]) -> None:
         _call(unnamed if len(unnamed) == 1 else (), ATTENTION)  # something between the projections mixes tokens
         mixing = [max(unnamed, key=attrgetter("own_ns"))]
     places = [pieces.index(piece) for piece in mixing]
-    _call(_of(pieces[: places[0]], Sign.GEMM), QKV)
+    projections = _of(pieces[: places[0]], Sign.GEMM)
+    _call(projections if len(projections) <= _MOST_PROJECTIONS else (), QKV)
     _call(_of(pieces[max(places[0] - 3, 0) : places[0]], Sign.QUANTIZE), ATTENTION)
     for before, after in pairwise(places):
         between = pieces[before + 1 : after]
@@ -172,13 +187,19 @@ def _name_dense(pieces: list[Piece]) -> None:
     gemms, activations = _of(pieces, Sign.GEMM), _of(pieces, Sign.ACTIVATION)
     _call(activations, ACTIVATION)
     before = _of(pieces[: pieces.index(activations[0])], Sign.GEMM) if activations else gemms[:-1]
-    if not before or not 2 <= len(gemms) <= _MOST_OF_ONE_MLP or len(before) == len(gemms):
-        return
-    if len(gemms) == _MOST_OF_ONE_MLP and not _are_like(*gemms[:2]):
-        return  # no gate and up: a router whose other kernels have unknown names, say
-    _call(gemms[:-1], UP)
-    _call(gemms[-1:], DOWN)
-    _call(_between(pieces, gemms[0], gemms[-1]), ACTIVATION)
+    if len(before) == len(gemms) - 1 and (len(before) == 1 or (len(before) == 2 and _are_like(*before))):
+        _name_mlp(pieces, gemms)
+    elif activations:
+        # Gate and up have the activation between them, or small GEMMs stand around, such as an adapter's.
+        mlp = _mlp_around(pieces, activations[0])
+        _name_mlp(pieces, mlp if _time_ns(mlp) >= _MOST * _time_ns(gemms) else [])
+
+
+def _name_mlp(pieces: list[Piece], gemms: list[Piece]) -> None:
+    if gemms:
+        _call(gemms[:-1], UP)
+        _call(gemms[-1:], DOWN)
+        _call(_between(pieces, gemms[0], gemms[-1]), ACTIVATION)
 
 
 def _name_experts(pieces: list[Piece]) -> None:
@@ -210,7 +231,7 @@ def _experts_on_plain_gemms(pieces: list[Piece]) -> list[Piece]:
     """Many libraries run them on a GEMM with an ordinary name, between the routing and the sum of their results."""
     marks = _of(pieces, Sign.GEMM, Sign.ROUTING, Sign.COMMUNICATION)
     runs = (list(run) for is_gemm, run in groupby(marks, key=lambda piece: piece.sign is Sign.GEMM) if is_gemm)
-    gemms = max(runs, key=lambda run: sum(gemm.own_ns for gemm in run), default=[])
+    gemms = max(runs, key=_time_ns, default=[])
     if len(gemms) <= _MOST_OF_ONE_MLP:
         return gemms
     if len(gemms) > 2 * _MOST_OF_ONE_MLP + 1:  # a loop over the experts, each of which adds its result to the sum
@@ -221,33 +242,38 @@ def _experts_on_plain_gemms(pieces: list[Piece]) -> list[Piece]:
 
 
 def _mlp_around(pieces: list[Piece], activation: Piece) -> list[Piece]:
-    """The GEMMs of `up, activation, down`, or of `gate, activation, up, multiply, down`."""
+    """The GEMMs of `up, activation, down`, or of `gate, activation, up, multiply, down`; or none."""
     at = pieces.index(activation)
-    before, after = _of(pieces[:at], *HEAVY)[-1:], _of(pieces[at:], *HEAVY)[:2]
-    if not before or not after:
+    before = _of(pieces[max(at - _MOST_OF_AN_ACTIVATION, 0) : at], *HEAVY)[-1:]
+    after = _of(pieces[at : at + 2 * _MOST_OF_AN_ACTIVATION], *HEAVY)[:2]
+    if not (before and after and _are_like(before[0], after[0])):
         return []
-    if len(after) == 2 and not names.gates(activation.name):
-        between = _between(pieces, *after)
-        if [piece.sign for piece in between] == [Sign.NONE] and _are_like(before[0], after[0]) and _are_like(*after):
-            return before + after
-    return before + after[:1]
+    if _of(_between(pieces, before[0], after[0]), Sign.NORM, Sign.CONVOLUTION, *MIXING):
+        return []
+    is_multiplied = len(after) == 2 and re.fullmatch(r"\.{1,3}", _letters(p.sign for p in _between(pieces, *after)))
+    return before + (after if is_multiplied and _are_like(*after) and not names.gates(activation.name) else after[:1])
 
 
 def _name_unsplit(pieces: list[Piece], *, opens_a_layer: bool) -> None:
     """Parallel blocks, and layers with two streams of tokens: only a kernel's nearest neighbours tell."""
     marks = _of(pieces, Sign.GEMM, *_LANDMARKS)
-    _call(_of(pieces, Sign.ACTIVATION), ACTIVATION)
-    if _of(pieces, Sign.RECURRENCE, Sign.CONVOLUTION, Sign.ROUTING, Sign.EXPERT_GEMM):
+    if _of(pieces, Sign.RECURRENCE, Sign.ROUTING, Sign.EXPERT_GEMM):
         return  # these have activations between GEMMs that are no MLP
-    if opens_a_layer and (attention := _of(marks, Sign.ATTENTION)) and marks[0].sign is Sign.NORM:
-        ahead = marks[: marks.index(attention[0])]
-        _call(() if _of(ahead, Sign.ACTIVATION) else _of(ahead, Sign.GEMM), QKV)
-    for before, activation, after in zip(marks, marks[1:], marks[2:], strict=False):
-        is_mlp = (before.sign, activation.sign, after.sign) == (Sign.GEMM, Sign.ACTIVATION, Sign.GEMM)
-        if is_mlp and _are_like(before, after):
-            *ups, down = _mlp_around(pieces, activation)
-            _call(ups, UP)
-            _call([down], DOWN)
+    for activation in _of(pieces, Sign.ACTIVATION):
+        _call([activation], ACTIVATION)
+        _name_mlp(pieces, [] if _of(pieces, Sign.CONVOLUTION) else _mlp_around(pieces, activation))
+    if not (opens_a_layer and (attention := _of(marks, Sign.ATTENTION)) and marks[0].sign is Sign.NORM):
+        return
+    ahead = marks[: marks.index(attention[0])]
+    if not _of(ahead, Sign.ACTIVATION) and 0 < len(projections := _of(ahead, Sign.GEMM)) <= _MOST_PROJECTIONS:
+        _call(projections, QKV)
+        # A diffusion block's small GEMM for its modulation may come here. Fused qkv is three times as large as out.
+        following = _of(marks[marks.index(attention[-1]) :], Sign.GEMM)[:1]
+        _call(following if (_LIKE + 1) * _time_ns(following) >= max(one.own_ns for one in projections) else (), OUT)
+
+
+def _time_ns(pieces: Iterable[Piece]) -> int:
+    return sum(piece.own_ns for piece in pieces)
 
 
 def _of(pieces: Iterable[Piece], *signs: Sign) -> list[Piece]:

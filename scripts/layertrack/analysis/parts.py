@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from layertrack.analysis.measure import MakeUp, Measured
 from layertrack.analysis.modules import Chain, is_norm, module_chains, operators_in_modules, part_of, signs_in_modules
-from layertrack.analysis.operators import ATTENTION, EXPERTS, MLP, Piece, operators_of
+from layertrack.analysis.operators import ATTENTION, EXPERTS, MLP, Piece, operators_of, without_lone_steps
 from layertrack.evidence.host import Host
 from layertrack.evidence.names import HEAVY, MIXING, Sign, signs_of
 from layertrack.trace.index import TraceIndex
@@ -23,7 +23,7 @@ from layertrack.view.guides import PartSlice
 __all__ = ["ATTENTION", "INFERRED", "MLP", "UNKNOWN", "Split", "Splitter"]
 
 UNKNOWN, INFERRED = "unknown", "inferred"
-_ONLY_IN_MLP = (Sign.ACTIVATION, Sign.ROUTING, Sign.EXPERT_GEMM)
+_MOST_GEMMS_AHEAD = 5  # of the routing: a shared expert's three and its gate, and the router
 _NORMS = (Sign.NORM, Sign.NORM_STEP, Sign.REDUCTION)
 
 
@@ -62,7 +62,7 @@ class Splitter:
         found, make_up = row.guide.source, row.make_up
         is_backward, is_whole = found.direction == "backward", found.method != "anchor"
         chains = module_chains(row, self._host, self._reference)
-        signs = signs_in_modules(list(map(_sign, make_up.names, make_up.is_communication)), chains)
+        signs = signs_in_modules(without_lone_steps(list(map(_sign, make_up.names, make_up.is_communication))), chains)
         parts, is_exact = parts_by_modules(chains, signs)
         if not parts and is_whole:  # an anchor's interval may start anywhere in a layer
             parts = parts_by_order(signs[::-1])[::-1] if is_backward else parts_by_order(signs)
@@ -143,10 +143,15 @@ def _eager_attention(signs: list[Sign], heavy: list[int]) -> list[int]:
 
 def _unnamed_attention(signs: list[Sign], heavy: list[int]) -> list[int]:
     """A kernel of unknown name between two projections, ahead of the norm that opens what is surely an MLP."""
-    in_mlp = next((at for at, sign in enumerate(signs) if sign in _ONLY_IN_MLP), 0)
-    for before, after in reversed(list(pairwise(at for at in heavy if at <= in_mlp))):
+    marks = [at for at, sign in enumerate(signs) if sign in (Sign.ROUTING, Sign.EXPERT_GEMM)][:1]
+    marks = marks or [at for at, sign in enumerate(signs) if sign is Sign.ACTIVATION][-1:]
+    gaps = list(pairwise(at for at in heavy if marks and at <= marks[0] <= heavy[-1]))
+    for before, after in reversed(gaps[-_MOST_GEMMS_AHEAD:]):
         if not {Sign.NORM, Sign.NORM_STEP, Sign.COMMUNICATION}.isdisjoint(signs[before:after]):
-            return [at for at in range(heavy[0], before) if signs[at] is Sign.NONE][-1:]
+            unnamed = [at for at in range(heavy[0], before) if signs[at] in (Sign.NONE, Sign.CONVOLUTION)]
+            # Linear attention by hand runs from its convolution on, and has activations of its own.
+            first = next((at for at in unnamed if signs[at] is Sign.CONVOLUTION), None)
+            return unnamed[-1:] if first is None else list(range(first, before))
     return []
 
 
@@ -178,4 +183,5 @@ def _holds_next_layer(signs: list[Sign]) -> bool:
 def _is_mlp_alone(signs: list[Sign], heavy: list[int]) -> bool:
     """An attention kernel of unknown name would have its two projections ahead of the MLP."""
     first = next((at for at, sign in enumerate(signs) if sign in (Sign.ACTIVATION, Sign.ROUTING)), None)
-    return first is not None and sum(at < first for at in heavy) == 1 < len(heavy) and not _holds_next_layer(signs)
+    is_one_part = Sign.CONVOLUTION not in signs and not _holds_next_layer(signs)
+    return first is not None and sum(at < first for at in heavy) == 1 < len(heavy) and is_one_part

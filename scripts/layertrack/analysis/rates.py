@@ -130,6 +130,10 @@ class _Finder:
         found: _Found = {n: _Sourced(CONFIG, w) if isinstance(w, Work) else w for n, w in by_config.items()}
         if self.given.reads_shapes:
             found |= self._by_shapes(group, kind, by_config)
+        if missing is _NO_TOKENS and any(isinstance(one, _Sourced) for one in found.values()):
+            missing = Unknown("the recorded shapes do not settle its work")
+        if any(one.sign is Sign.RECURRENCE for one in kind.typical.positions):
+            found[op.ATTENTION] = Unknown("linear attention's work depends on its algorithm")
         return {name: found.get(name, missing) for name in wanted}
 
     def _by_shapes(self, group: Group, kind: Kind, by_config: Works) -> _Found:
@@ -168,7 +172,7 @@ class _Finder:
         squares = _mean([name.prefill_squares for name in steps])
         if tokens == group.size.batch:  # one query for each request
             attended, squares = context, 0
-        load = Load(tokens, group.size.batch, context, attended, squares or 0)
+        load = Load(tokens, context, attended, squares or 0)
         is_numbered = group.first.depth == self.given.depths[0].layers or min(group.layers) > 0
         is_full = is_numbered and self.widths.full_layers.issuperset(kind.layers)
         is_windowed = bool(self.widths.window and not is_full and (context or 0) > self.widths.window)

@@ -25,7 +25,8 @@ def recorded_work(typical: Typical, splitter: Splitter, dims: InputDims) -> dict
     for row in typical.middle:
         for operator, work in _works(row, _calls(row, splitter, dims, is_lent=False)):
             works[operator].append(work)
-    return {operator: total(own, len(own)) for operator, own in works.items() if len(own) == len(typical.middle)}
+    # A pass that was launched before the capture began has no shapes.
+    return {operator: total(own, len(own)) for operator, own in works.items() if 2 * len(own) > len(typical.middle)}
 
 
 def lent_work(typical: Typical, splitter: Splitter, reference: InputDims, tokens: int) -> dict[str, Work]:

@@ -116,14 +116,16 @@ _PATTERNS = {
     Sign.ACTIVATION: r"silu|gelu|relu|swiglu|geglu|act_and_mul|activation",
     # cunn_SoftMaxForward
     Sign.SOFTMAX: r"softmax",
-    # per_token_group_quant_fp8, cvt_fp16_to_fp4
-    Sign.QUANTIZE: r"quant|cvt_",
+    # per_token_group_quant_fp8, cvt_fp16_to_fp4, transpose_and_pack_fp32_into_ue8m0
+    Sign.QUANTIZE: r"quant|cvt_|into_ue8m0",
     # Memset (Device), direct_copy_kernel_cuda, CatArrayBatchedCopy
     Sign.COPY: r"^mem(?:cpy|set)|copy",
     # triton_red_fused_7
     Sign.REDUCTION: r"^triton_(?:red|per)",
 }
 _REGEXES = {sign: re.compile(pattern) for sign, pattern in _PATTERNS.items()}
+# A namespace may tell where the function does not, but these libraries have other kernels too.
+_LIBRARIES = re.compile(r"fbgemm|deep_gemm")
 # Inductor names a small kernel after the operators around it: triton_poi_fused_addmm_gelu_3 multiplies no matrices.
 _SMALL_COMPILED = re.compile(r"triton_(?:poi|red|per)")
 _OF_SMALL_COMPILED = (Sign.NORM, Sign.ACTIVATION, Sign.SOFTMAX, Sign.REDUCTION)
@@ -161,7 +163,7 @@ _SUMS_OVER_RANKS = re.compile(r"(?i)all_?reduce|cross_device_reduce|quick_?reduc
 # deep_ep::intranode::dispatch, moeA2ACombineKernel, ncclDevKernel_SendRecv
 _ROUTES_TOKENS = re.compile(r"(?i)dispatch|combine|all_?to_?all|all2all|a2a|send_?recv|mega_moe")
 # A GEMM's number types. The first that matches holds, since a quantised kernel also names its 16-bit output.
-_FP8 = r"(?<![a-z])fp?8(?!kv)|fp8(?!kv)|float8|(?<!u)e4m3|e5m2"
+_FP8 = r"(?<![a-z\d])f8[_bhfsn]|fp8(?!kv)|float8|(?<!u)e4m3|e5m2"
 _NUMBER_TYPES = {
     # Marlin<__nv_bfloat16, ...>, gemm_half_q_half_gptq_4bit_kernel, fused_moe_kernel_gptq_awq, tinygemm_m16n8k16_chunk
     r"marlin|machete|awq|gptq|w[48]a16|a16w[48]|w4a8|int4|4bit|tinygemm_m|mixed_?input|fpa_?intb": (Math.BITS_16, 0, 2),
@@ -176,13 +178,13 @@ _NUMBER_TYPES = {
     # deep_gemm::fp8_gemm_kernel, nvjet_qqtst_192x192, Cijk_Alik_Bljk_F8BS_BH, GridwiseMoeGemm<f8_fnuz_t>
     rf"{_FP8}|nvjet_(?:sm\d+_)?[qr]{{2}}": FP8,
     # cutlass_80_tensorop_i16832gemm_s8, sm90_xmma_gemm_i8i8_i8i32, Cijk_Alik_Bljk_I8II
-    r"(?<!u)int8(?!_t)|(?<![a-z\d])[is]8(?![a-h\d])|i\d{4,5}gemm|cutlass_3x_gemm\w*<signed char": INT8,
+    r"(?<!u)int8(?!_t)|i8i8|_i8ii|gemm_s8|i\d{4,5}gemm|cutlass_3x_gemm\w*<signed char": INT8,
     # ampere_sgemm_128x64_tn, sm80_xmma_gemm_f32f32_tf32f32, Cijk_Ailk_Bljk_SB_MT64x64, nvjet_sss_64x8
-    r"(?<![a-z])sgemm|tf32|gemm_f32f32|cijk_\w{4}_\w{4}_s_?b_|nvjet_(?:sm\d+_)?sss": FP32,
+    r"(?<![a-z])sgemm|tf32|op_s1688gemm_\d|gemm_f32f32|cijk_\w{4}_\w{4}_s_?b_|nvjet_(?:sm\d+_)?sss": FP32,
     # nvjet_tst_64x8, Cijk_Alik_Bljk_BBS_BH, sm90_xmma_gemm_bf16bf16, ampere_fp16_s16816gemm,
     # bmm_Bfloat16_Bfloat16Bfloat16_Fp32, wvSplitK_hf_sml_
-    r"nvjet_(?:sm\d+_)?[th]s[ths]_|cijk_\w{4}_\w{4}_(?:b[bs]s|h[hs]s|hb)_|gemm_(?:relu_)?b?fp?16|[hs]\d{3,5}gemm"
-    r"|bfloat16bfloat16|wvsplitk_hf": BITS_16,
+    r"nvjet_(?:sm\d+_)?[th]s[ths]_|cijk_\w{4}_\w{4}_(?:b[bs]s|h[hs]s|hb)_|gemm_(?:relu_)?b?fp?16"
+    r"|(?:h|16_s)\d{3,6}gemm|s16816gemm|bfloat16bfloat16|wvsplitk_hf": BITS_16,
 }
 # The type of the keys and values, by the attention and cache kernels' names. Fp8KVCacheDataType 0 is no FP8.
 _CACHE_TYPES = {
@@ -225,7 +227,7 @@ def signs_of(name: str) -> tuple[Sign, ...]:
     """The most telling first. A fused kernel has several."""
     parsed = parse(name)
     possible = _OF_SMALL_COMPILED if _SMALL_COMPILED.match(name) else _REGEXES
-    for text in (parsed.subject.lower(), " ".join(parsed.namespaces).lower()):
+    for text in (parsed.subject.lower(), _LIBRARIES.sub("", " ".join(parsed.namespaces).lower())):
         if signs := tuple(sign for sign in possible if _REGEXES[sign].search(text)):
             return (Sign.EXPERT_GEMM, *signs) if signs[0] is Sign.GEMM and _GROUPED.search(name) else signs
     return (Sign.NONE,)

@@ -28,14 +28,18 @@ _LONGEST_NAME = 60
 def topics_of(figures: Figures, rates: Rates, *, suggests_breakdown: bool) -> Iterator[Topic]:
     if rates.misfit:
         yield Topic("", caveats=[Caveat("wrong config", _misfit_text(rates.misfit))])
-    for room in headrooms_of(figures, rates):
+    rooms = [(room, sum(figures.groups[at].total_ns for at in room.groups)) for room in headrooms_of(figures, rates)]
+    longest_ns = max((time_ns for _, time_ns in rooms), default=0) or 1
+    for room, time_ns in rooms:
         for number in room.groups:
             group, operators = figures.groups[number], rates.operators[number]
             peaks, line = rates.peaks[group.first.pid], _operator_line(group, operators)
             topic = Topic("", brief=line, keys=_group_keys(room, peaks), group=number)
             if number == room.groups[0]:
                 hint = _hint(operators) if suggests_breakdown else ""
-                topic = topic._replace(full=[*line, *_ranking(room, peaks)], looks=list(_looks(room, hint)))
+                # Steps that are a small part of the capture are that much less worth a look.
+                looks = [look._replace(share=look.share * time_ns / longest_ns) for look in _looks(room, hint)]
+                topic = topic._replace(full=[*line, *_ranking(room, peaks)], looks=looks)
             if any(isinstance(one.rate, Rate) for own in operators.values() for one in own):
                 topic = topic._replace(method=[Sentence(_METHOD, style="aside")])
             yield topic
@@ -98,7 +102,7 @@ def _table(kind: Kind, operators: list[Operator]) -> Table:
 def _rate_cells(rate: Rate | Unknown | None) -> list[str]:
     if not isinstance(rate, Rate):
         return [""] * 4
-    tflops = f"{rate.tflops:,.0f}" if rate.tflops >= 10 else f"{rate.tflops:.2g}"
+    tflops = f"{rate.tflops:,.{0 if rate.tflops >= 10 else 1 if rate.tflops >= 1 else 3}f}"
     if rate.is_share_a_bound and rate.peak_share == 1:
         return [tflops, "", "", ""]  # a bound above the peak says nothing
     share = f"{'<= ' * rate.is_share_a_bound}{rate.peak_share:.0%}" if rate.peak_share else ""
@@ -138,13 +142,15 @@ def _operator_line(group: Group, operators: dict[str, list[Operator]]) -> list[S
     times_ns = Counter[str]()
     for kind in group.kinds:
         times_ns.update({one.name: len(kind.layers) * one.own_ns for one in operators[kind.letter]})
-    all_ns = sum(len(kind.layers) * kind.typical.wall_ns for kind in group.kinds) or 1
+    all_ns = times_ns.total() or 1
     largest = [
         (name, ns / all_ns) for name, ns in times_ns.most_common(_MOST_NAMED + 1) if ns >= _WORTH_NAMING * all_ns
     ]
     if {name for name, _ in largest} <= {OTHER}:
         return []
-    return [Sentence(f"By operator: {', '.join(f'{name} {share:.0%}' for name, share in largest)}.", style="item")]
+    return [
+        Sentence(f"GPU time by operator: {', '.join(f'{name} {share:.0%}' for name, share in largest)}.", style="item")
+    ]
 
 
 def _whole(room: Headroom) -> str:
@@ -176,7 +182,7 @@ def _ranking(room: Headroom, peaks: Peaks) -> Iterator[Block]:
     ]
     if rows:
         yield Heading("What to optimise first")
-        yield Table(("", "takes", "could save", f"of {_whole(room)}", "runs at"), "<>>><", rows).filled()
+        yield Table(("", "takes", "could save", f"of {_whole(room)}", "reaches"), "<>>><", rows).filled()
     said = []
     if near := room.near_limit[:_MOST_NAMED]:
         said.append(f"Already near the limit: {_listed([_name(item, room) for item in near])}.")
@@ -186,7 +192,7 @@ def _ranking(room: Headroom, peaks: Peaks) -> Iterator[Block]:
         if _has_no_limit(item) and item.time_ns >= _WORTH_NAMING * room.total_ns
     ]
     if rows and unranked:
-        said.append(f"Not ranked, as their limits are not known: {', '.join(unranked[:_MOST_NAMED])}.")
+        said.append(f"Not ranked, with no known saving: {', '.join(unranked[:_MOST_NAMED])}.")
     if any(item.rate for item in room.items):
         said.append(
             f"The best kernels reach {peaks.compute_reach:.0%} of peak arithmetic or {MEMORY_REACH:.0%} of bandwidth."
@@ -210,7 +216,7 @@ def _looks(room: Headroom, hint: str) -> Iterator[Look]:
     if best and best.rate and best.saving_ns:
         share = best.saving_ns / room.total_ns
         saving = f"{lasting(best.saving_ns)}, {percent(share)} of {_whole(room)}"
-        yield Look(share, Sentence(f"{_name(best, room)} runs at {_pace(best.rate)}, and could save {saving}."))
+        yield Look(share, Sentence(f"{_name(best, room)} reaches {_pace(best.rate)}, and could save {saving}."))
     largest = next((item for item in room.items if item.what == OPERATOR), None)
     if largest and largest.name != OTHER:
         share = largest.time_ns / room.total_ns

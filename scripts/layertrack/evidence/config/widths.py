@@ -14,8 +14,8 @@ _UNUSUAL_ATTENTION = re.compile(
     r"|index_topk|compress_ratio|o_lora|multi_query|num_kv_heads|query_groups|kv_channels|attention_head_dim|per_layer"
     r"|sparse_attention|attention_other"
 )
-_UNUSUAL_MLP = re.compile(r"block_configs|double_wide|latent_size|zero_expert|ffn_hidden_size")
-_GATED_QUERIES = re.compile(r"qwen3_(?:next|5)")  # their query projection also makes the output's gate
+_UNUSUAL_MLP = re.compile(r"block_configs|double_wide|latent_size|zero_expert|ffn_hidden_size|adjust_ff|lru_width")
+_GATED_QUERIES = re.compile(r"qwen3_(?:next|5)|minicpm5_moe")  # their query projection also makes the output's gate
 _GATED_ACTIVATION = re.compile(r"silu|swish|glu")
 _WEIGHT_BYTES = {"fp8": 1, "fbgemm_fp8": 1, "mxfp4": 0.53}  # with the scales
 
