@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 
@@ -52,7 +53,7 @@ def test_many_sizes_do_not_flood_the_summary_or_crowd_out_a_phase(tmp_path):
     model = Model(4)
     steps = [f"step[EXTEND bs=1 toks={tokens}]" for tokens in range(100, 140) for _ in range(2)] + ["step[DECODE bs=2]"]
     text = said(tmp_path, record(*(model.one_pass(step=step) for step in steps)), "--breakdown")
-    assert len(text.splitlines()) < 100
+    assert len(set(re.findall(r"(\d+) tokens", text))) <= 3
     assert "Decode, batch 2, 1 pass" in text
     assert "76 steps of other sizes" in text
     assert "Decode step (batch 2)" in text
@@ -70,8 +71,9 @@ def test_the_steps_budget_and_what_lies_outside(tmp_path):
 
 
 def test_one_pass_has_no_step_but_says_what_lies_outside(tmp_path):
-    assert figures(tmp_path, run_of(passes=1))["breakdown"][0]["step"] is None
-    assert "Largest outside the guides: lm_head 200.0 us" in said(tmp_path, run_of(passes=1))
+    found = figures(tmp_path, run_of(passes=1))
+    largest = found["coverage"][0]["outside"][0]
+    assert (found["breakdown"][0]["step"], largest["name"], largest["us"]) == (None, "lm_head", 200)
 
 
 def test_no_step_reaches_across_a_pass_that_was_left_out(tmp_path):

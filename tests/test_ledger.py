@@ -50,6 +50,18 @@ def test_a_single_step_has_stages_but_no_known_length(tmp_path):
     assert "length unknown" in entry["sentence"]
 
 
+def test_work_with_no_stage_and_no_length_is_not_called_an_idle_step(tmp_path):
+    loop = Loop()
+    for _ in range(3):
+        loop.kernel("fill", 2)
+        loop.wait(10**6)
+    refused = label(saved(tmp_path, loop), "--tables-only")
+    assert (refused.code, refused.stdout.splitlines()) == (
+        3,
+        ["Nothing shows a step or its stages. The GPU works for 6.0 us of 2.00 s."],
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "category", "row", "kind"),
     [

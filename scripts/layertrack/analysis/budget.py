@@ -41,6 +41,11 @@ class LikeSteps(NamedTuple):
         return any(step.end_ns is not None for step in self.steps)
 
     @property
+    def is_step(self) -> bool:
+        """With neither a length nor a stage it is only the capture's work, set-up and pauses included."""
+        return self.is_length_known or any(stage.name != timeline.STAGES[timeline.OTHER] for stage in self.stages)
+
+    @property
     def idle_ns(self) -> int:
         return self.idle.total_ns
 

@@ -53,7 +53,7 @@ def steps_topic(figures: Figures) -> Topic:
         full=[*full, *_rest(figures.steps, shown), *_between(figures)],
         method=[Sentence(_METHOD, style="aside")],
         caveats=list(_caveats(figures)),
-        looks=list(_looks(main, suggests_breakdown=suggests)),
+        looks=list(_looks(main, suggests_breakdown=suggests)) if main.is_step else [],
         keys=keys,
     )
 
@@ -98,6 +98,9 @@ def _share(time_ns: float, like: LikeSteps) -> float:
 
 def step_sentence(like: LikeSteps, figures: Figures) -> str:
     """A decode step (batch 32) takes 9.10 ms (median of 9): forward 8.00 ms (88%), idle 1.10 ms (12%)."""
+    if not like.is_step:
+        busy = lasting(like.total_ns - like.idle_ns)
+        return f"Nothing shows a step or its stages. The GPU works for {busy} of {lasting(like.total_ns)}."
     title = _title(like, figures)
     terms = [
         f"{name} {lasting(time_ns)} ({percent(_share(time_ns, like))})"
@@ -141,7 +144,7 @@ def _idle_text(like: LikeSteps, *, suggests_breakdown: bool) -> str:
 
 
 def _idle_sentences(like: LikeSteps, *, suggests_breakdown: bool) -> Iterator[Sentence]:
-    if _WORTH_SAYING <= _share(like.idle_ns, like) < _WORTH_A_LOOK:
+    if like.is_step and _WORTH_SAYING <= _share(like.idle_ns, like) < _WORTH_A_LOOK:
         yield Sentence(capitalised(_idle_text(like, suggests_breakdown=suggests_breakdown)))
 
 
@@ -155,7 +158,7 @@ def _looks(like: LikeSteps, *, suggests_breakdown: bool) -> Iterator[Look]:
 
 def _tables(like: LikeSteps, figures: Figures) -> Iterator[Block]:
     exposed_ns, terms_ns = {stage.name: stage.communication_ns for stage in like.stages}, _terms_ns(like)
-    yield Heading(f"{capitalised(_title(like, figures))}: {_length(like)}")
+    yield Heading(f"{capitalised(_title(like, figures)) if like.is_step else 'All GPU work'}: {_length(like)}")
     yield Bar(terms_ns)
     rows = [
         [
