@@ -10,7 +10,7 @@ from layertrack.report.blocks import Block, Heading, Sentence, Table
 
 WIDTH = 120
 _NARROWEST = 56  # a short kernel name and its indent
-_GLUE = "\ud800"  # keeps a number beside its unit; half a surrogate pair, so no text that was decoded holds it
+_GLUE = "\ud800"  # keeps a number beside its unit while wrapping; half a surrogate pair, so no real text has it
 _UNIT = re.compile(r"(?<=\d) (?=[um]?s\b)")
 
 
