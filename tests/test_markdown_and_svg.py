@@ -54,7 +54,7 @@ def test_the_breakdown_is_a_table_with_a_line_on_method(tmp_path):
     page = rendered(written(tmp_path, run_of())[0])
     table = next(table for table in page.iter("table") if table_rows(table)[0][0] == "#")
     assert [(row[3], float(row[1])) for row in table_rows(table)[1:]] == list(LAYER.items())
-    assert "Step 2.69 ms = layers 2.47 ms" in words(page)
+    assert "The layers take 2.47 ms, 92% of a step" in words(page)
     assert "Own time charges each instant" in " ".join(map(words, page.iter("sub")))
 
 

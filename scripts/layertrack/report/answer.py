@@ -23,7 +23,6 @@ _GROUPS_TOLD, _GROUPS_KEPT = 3, 48  # in the summary and the Markdown; for the p
 _KINDS_IN_BRIEF, _TABLES_TOLD, _TABLES_KEPT = 3, 2, 6
 _FINDINGS = 3
 _LOW_COVERAGE = 0.5  # below this the layers are not where the time goes
-_NEARLY_ALL = 0.9
 _SLIGHT = 0.02  # of a step: a fault that costs less is not worth a look before the largest kernel
 _CAPTION = "A drawing of the typical layer, made from the trace's figures. It is not a screenshot."
 
@@ -35,9 +34,7 @@ def answer_for(result: Result, topics: Sequence[Topic], *, times: bool = True) -
         added[topic.group].append(topic)
     told, titles = _told_groups(figures) if times else [], sentences.group_titles(figures)
     groups = [
-        _group_topic(figures.groups[number], titles[number], added[number])._replace(
-            group=number, is_minor=number not in told
-        )
+        _group_topic(figures, number, titles[number], added[number])._replace(is_minor=number not in told)
         for number in sorted({*range(min(len(titles), _GROUPS_KEPT)), *told})
     ]
     coverage = _coverage_topic(figures)._replace(is_minor=not times)
@@ -77,16 +74,17 @@ def _coverage_topic(figures: Figures) -> Topic:
     said = [Sentence(sentences.coverage_sentence(coverage, figures)) for coverage in least]
     largest = partial(sentences.largest_work, "Largest outside the guides")
     full = [block for one, own in zip(said, least, strict=True) for block in (one, *largest(own.outside, 8))]
-    topic, outside = Topic("The whole capture", full=full), largest(least[0].outside, 3)
+    topic = Topic("The whole capture", full=full)
     for work in least[0].outside[:1]:
         share, names = work.own_ns / (least[0].busy_ns or 1), short_names([work.name])
         text = f"{names[work.name]} is the largest work outside the guides, with {percent(share)} of all GPU time."
         topic = topic._replace(looks=[Look(_SLIGHT * share, Sentence(text, names))])
     if least[0].share < _LOW_COVERAGE:
         caveat = Caveat("low coverage", f"the guides cover only {sentences.covered(least[0], figures)}.")
-        return topic._replace(brief=[one._replace(style="plain") for one in outside], caveats=[caveat])
-    has_step = any(group.step for group in figures.groups if group.first.pid == least[0].pid)
-    return topic if has_step or least[0].share >= _NEARLY_ALL else topic._replace(brief=[said[0], *outside])
+        topic = topic._replace(caveats=[caveat])
+    elif any(group.step for group in figures.groups if group.first.pid == least[0].pid):
+        return topic  # the group says what lies outside its layers
+    return topic._replace(brief=[one._replace(style="plain") for one in largest(least[0].outside, 3)])
 
 
 def draft_topic(result: Result) -> Topic:
@@ -104,8 +102,9 @@ def draft_topic(result: Result) -> Topic:
     return Topic("", [Sentence(f"Drafting takes {percent(shares[0])} of a step. {advice}")])
 
 
-def _group_topic(group: Group, title: str, added: list[Topic]) -> Topic:
+def _group_topic(figures: Figures, number: int, title: str, added: list[Topic]) -> Topic:
     """`added` are other topics about this group and its kinds."""
+    group = figures.groups[number]
     whole, kinds = [topic for topic in added if not topic.kind], group.kinds_by_time()
     outside = group.step.outside if group.step else []
     outliers = [sentences.outlier_sentence(outlier, group) for outlier in group.outliers[:_FINDINGS]]
@@ -115,7 +114,7 @@ def _group_topic(group: Group, title: str, added: list[Topic]) -> Topic:
     drawn = next((kind for kind in kinds if kind.typical.positions), None)
     has_stall = bool(waits) or not all(stall.is_warm_up for stall in group.stalls)
     brief = [
-        Sentence(sentences.layers_sentence(group)),
+        Sentence(sentences.budget_sentence(group)),
         *outliers[:1],
         *stalls[:1] * has_stall,
         *(_kind_line(kind) for kind in kinds[:_KINDS_IN_BRIEF]),
@@ -143,7 +142,8 @@ def _group_topic(group: Group, title: str, added: list[Topic]) -> Topic:
         method=[Sentence(METHOD, style="aside"), *(block for topic in added for block in topic.method)] * bool(drawn),
         drawn=list(_drawing(drawn, title, added)) if drawn else (),
         caveats=[caveat for topic in added for caveat in topic.caveats],
-        looks=[*_faults(group), *([look for topic in added for look in topic.looks] or _largest_kernel(group))],
+        looks=list(_looks(group, figures, [look for topic in added for look in topic.looks])),
+        group=number,
         rest=[block for blocks in details[_TABLES_TOLD:] for block in blocks],
     )
 
@@ -182,13 +182,19 @@ def _drawing(kind: Kind, title: str, added: list[Topic]) -> Iterator[Block]:
     yield Sentence(f"{_CAPTION} {PARTS_SOURCES[typical.parts_source]} {METHOD}", style="aside")
 
 
-def _worth(group: Group) -> float:
-    """Of a nanosecond in each pass, as a share of a step, which may hold several passes."""
-    return (group.step.layers_ns / (group.step.total_ns or 1) if group.step else 1) / (group.layers_ns or 1)
+def _looks(group: Group, figures: Figures, added: list[Look]) -> Iterator[Look]:
+    """Each counts by its share of all the steps. Among several groups, a look says whose it is."""
+    steps = [like for like in figures.steps if like.ledger.pid == group.first.pid]
+    capture_ns = max(sum(len(like.steps) * like.total_ns for like in steps), group.total_ns, 1)
+    worth = len(group.passes) / capture_ns  # of a nanosecond in each pass
+    whose = ", ".join(sentences.group_words(group, figures)) * (len(figures.groups) > 1)
+    held_ns = len(group.steps.steps) * group.steps.total_ns if group.step and group.steps else group.total_ns
+    added = [Look(share * held_ns / capture_ns, said) for share, said in added]
+    for share, said in [*_faults(group, worth), *(added or _largest_kernel(group, worth))]:
+        yield Look(share, said._replace(text=f"({whose}) {said.text}") if whose else said)
 
 
-def _faults(group: Group) -> Iterator[Look]:
-    worth = _worth(group)
+def _faults(group: Group, worth: float) -> Iterator[Look]:
     for outlier in group.outliers[:1]:
         yield Look(worth * outlier.excess_ns, sentences.outlier_sentence(outlier, group))
     for wait in group.recurring[:1]:
@@ -199,13 +205,12 @@ def _faults(group: Group) -> Iterator[Look]:
         yield Look(worth * (worst.idle_ns - worst.usual_ns) / len(group.passes), said)
 
 
-def _largest_kernel(group: Group) -> Iterator[Look]:
+def _largest_kernel(group: Group, worth: float) -> Iterator[Look]:
     times_ns = Counter[str]()
     for kind in group.kinds:
         for position in kind.typical.positions:
             times_ns[position.name] += position.own_ns * len(kind.layers)
     for name, time_ns in times_ns.most_common(1):
         short, share = short_names(times_ns)[name], percent(time_ns / (times_ns.total() or 1))
-        layers = "layers" if group.first.direction == "forward" else f"{group.first.direction} layers"
-        said = Sentence(f"{short} is the {layers}' largest kernel, with {share} of their GPU time.", {name: short})
-        yield Look(_SLIGHT * _worth(group) * time_ns, said)
+        said = Sentence(f"{short} is the layers' largest kernel, with {share} of their GPU time.", {name: short})
+        yield Look(_SLIGHT * worth * time_ns, said)

@@ -85,22 +85,10 @@ def budget_sentence(group: Group) -> str:
     if not group.layers:
         return "every guide is in doubt."
     if not (step := group.step):
-        return layers_sentence(group)
-    mostly = " Most of the step lies outside these layers." if 2 * step.layers_ns < step.total_ns else ""
-    doubts = " Every step holds a guide in doubt, so only the total is sure." * step.has_doubts
-    return (
-        f"step {lasting(step.total_ns)} = layers {_with_idle(step.layers_ns, step.layers_idle_ns)} "
-        f"+ other GPU work {lasting(step.outside_busy_ns)} + idle {lasting(step.outside_idle_ns)}.{mostly}{doubts}"
-    )
-
-
-def layers_sentence(group: Group) -> str:
-    if not group.layers:
-        return budget_sentence(group)
-    if not (step := group.step):
         return f"the layers take {_with_idle(group.layers_ns, group.layers_idle_ns)}."
     share = percent(step.layers_ns / (step.total_ns or 1))
-    return f"the layers take {_with_idle(step.layers_ns, step.layers_idle_ns)}, {share} of a step."
+    doubts = " Every step holds a guide in doubt, so this share is not sure." * step.has_doubts
+    return f"the layers take {_with_idle(step.layers_ns, step.layers_idle_ns)}, {share} of a step.{doubts}"
 
 
 def _with_idle(time_ns: int, idle_ns: int) -> str:
@@ -152,7 +140,8 @@ def layer_sentence(typical: Typical) -> str:
     names = {UNKNOWN: "kernels"} if set(parts_ns) == {UNKNOWN} else PART_NAMES
     terms = [f"{name} {lasting(parts_ns[part])}" for part, name in names.items() if part in parts_ns]
     terms += [f"idle {lasting(typical.idle_ns)}"] * (lasting(typical.idle_ns) != lasting(0))
-    text = lasting(typical.wall_ns) + f" = {' + '.join(terms)}" * (len(terms) > 1 or UNKNOWN not in parts_ns)
+    is_split = set(parts_ns) != {UNKNOWN} or typical.idle_ns >= _WORTH_SAYING * typical.wall_ns
+    text = lasting(typical.wall_ns) + f" = {' + '.join(terms)}" * is_split
     if typical.exposed_communication_ns:
         text += f"; exposed communication {lasting(typical.exposed_communication_ns)}"
     if typical.other_work_ns >= _WORTH_SAYING * typical.wall_ns > 0:

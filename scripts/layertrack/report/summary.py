@@ -9,6 +9,7 @@ from layertrack.report.words import more
 SCREEN = 24  # lines
 _MOST_NOTES = 8
 _CUT = "(Cut to fit: --breakdown says it all.)"
+_Said = list[list[str]]  # the lines of each block of a topic
 
 
 def summary_lines(answer: Answer, *, breakdown: bool = False, method: bool = False, room: int = SCREEN) -> list[str]:
@@ -25,7 +26,8 @@ def summary_lines(answer: Answer, *, breakdown: bool = False, method: bool = Fal
         blocks = answer.method(of_groups=breakdown, of_others=method)
         how = text_lines(one._replace(style="plain") if isinstance(one, Sentence) else one for one in blocks)
     elif _length(*topics, notes) > (room := room - len(lead) - len(caveats)):
-        _cut(topics, notes, room - 1)
+        groups = [own for own, topic in zip(topics, answer.major, strict=True) if topic.group is not None]
+        _cut(topics, groups, notes, room - 1)
         how = [_CUT]
     told = [line for blocks in topics for lines in blocks for line in lines]
     return [*lead, *told, *caveats, *(line for lines in notes for line in lines), *how]
@@ -42,12 +44,12 @@ def _repeats(block: Block, look: Sentence | None) -> bool:
     return isinstance(block, Sentence) and look is not None and block.text.endswith(look.text)
 
 
-def _length(*topics: list[list[str]]) -> int:
+def _length(*topics: _Said) -> int:
     return sum(len(lines) for blocks in topics for lines in blocks)
 
 
-def _cut(topics: list[list[list[str]]], notes: list[list[str]], room: int) -> None:
-    """The longest topic loses its last block, again and again. Notes say what to do next, so they go late."""
-    for cut_from, kept in ((topics, 2), ([*topics, notes], 1), (topics, 0)):
+def _cut(topics: list[_Said], groups: list[_Said], notes: _Said, room: int) -> None:
+    """The longest topic loses its last block, again and again. The groups' details go first, and notes late."""
+    for cut_from, kept in ((groups, 3), (groups[1:], 1), (topics, 4), (topics, 2), ([*topics, notes], 1), (topics, 0)):
         while _length(*topics, notes) > room and (long := [blocks for blocks in cut_from if len(blocks) > kept]):
             max(reversed(long), key=_length).pop()
