@@ -189,8 +189,8 @@ def _looks(group: Group, figures: Figures, added: list[Look]) -> Iterator[Look]:
     worth = len(group.passes) / capture_ns  # of a nanosecond in each pass
     whose = ", ".join(sentences.group_words(group, figures)) * (len(figures.groups) > 1)
     held_ns = len(group.steps.steps) * group.steps.total_ns if group.step and group.steps else group.total_ns
-    added = [Look(share * held_ns / capture_ns, said) for share, said in added]
-    for share, said in [*_faults(group, worth), *(added or _largest_kernel(group, worth))]:
+    yield from (Look(share * held_ns / capture_ns, said) for share, said in added)
+    for share, said in [*_faults(group, worth), *(() if added else _largest_kernel(group, worth))]:
         yield Look(share, said._replace(text=f"({whose}) {said.text}") if whose else said)
 
 
