@@ -224,17 +224,16 @@ class Chain:
             for row, own in self.host.threads.items()
         }
 
-    def cut_at_calls(self, frame: Frame) -> Iterator[Frame]:
+    def cut_at_calls(self, frame: Frame) -> list[Frame]:
         """Modules that are called one after another may be a model's parts. The same one again is another pass."""
-        calls = [(call, len(list(own))) for call, own in groupby(map(self.call_at, range(frame.start, frame.end)))]
-        if len({call.name for call, _ in calls if call}) != 1:
-            yield frame
-            return
-        start = frame.start
-        for call, size in calls:
-            if call:
-                yield Frame(start, start + size, CALL, CALL)
-            start += size
+        parts, start = [], frame.start
+        for call, own in groupby(map(self.call_at, range(frame.start, frame.end))):
+            parts.append((call, Frame(start, start := start + len(list(own)), CALL, CALL)))
+        models = {call.name for call, _ in parts if call}
+        outside = "".join(self.text[part.start : part.end] for call, part in parts if not call)
+        if len(models) == 1 and self.alphabet.mixers.isdisjoint(outside):
+            return [part for call, part in parts if call]
+        return [frame]
 
     def frame_at(self, position: int) -> Frame:
         return _frame_at(self.frames, position)

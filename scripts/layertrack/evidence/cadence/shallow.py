@@ -45,7 +45,8 @@ def shallow_readings(text: Text) -> Iterator[Reading]:
         passes[-1].append(site)
     starts, ends = [0, *(sites[-1].stop for sites in passes)], [*(sites[0].start for sites in passes), len(roles)]
     for sites, start, end in zip(passes, starts, ends[1:], strict=False):
-        if len(sites) < FEWEST_REPEATS and (edges := _edges(text, roles, sites, range(start, end))):
+        is_forward = text.alphabet.gradients.isdisjoint(text.codes[sites[0].start : sites[-1].stop])
+        if is_forward and len(sites) < FEWEST_REPEATS and (edges := _edges(text, roles, sites, range(start, end))):
             yield Reading(text, tuple(site.start for site in sites), edges, _UNCERTAIN_KERNELS)
 
 
