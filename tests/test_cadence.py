@@ -147,6 +147,19 @@ def test_neighbours_that_share_neither_half_are_found_through_the_configs_period
     assert stacks_of(done) == [("layers", 12, 1)]
 
 
+def test_unnamed_passes_back_to_back_are_not_layers_with_a_loop_inside(tmp_path):
+    """No name shows a norm or a sampler. The inner repeat fills the outer one, around which nothing else runs."""
+    names = ("p q " + "a b c d e " * 4 + "x y ") * 6
+    assert [number for number, _ in guide_starts(tmp_path, names, 4)] == [0, 1, 2, 3] * 6
+    assert guide_starts(tmp_path, names, 6) is None
+
+
+def test_only_the_depth_chooses_between_unnamed_layers_and_a_loop_that_fills_them(tmp_path):
+    names = "open load " + ("p q " + "a b c d e " * 4 + "x y ") * 6 + "close store"
+    assert [number for number, _ in guide_starts(tmp_path, names, 6)] == list(range(6))
+    assert [number for number, _ in guide_starts(tmp_path, names, 4)] == [0, 1, 2, 3] * 6
+
+
 def test_two_towers_of_one_depth_are_two_stacks(tmp_path):
     towers = ["".join(f"{tower}_{name} " for name in ("embed " + LAYER * 6 + HEAD).split()) for tower in ("in", "out")]
     source = write_kernels(tmp_path / "run.json", "".join(towers) * 2)

@@ -94,8 +94,8 @@ class Unscoped:
         own_ns = sum(summed_ns(found.work()) for found in labelled)
         if count * other_ns > max(found.depth for found in labelled) * own_ns:
             self._decision.said_first = (
-                f"{depth} fits only a minor stack ({own_ns / 1e6:,.2f} ms of kernels), and a larger repeat of {count} "
-                f"({other_ns / 1e6:,.2f} ms) has no guides. Check that this is the stack you mean."
+                f"{depth} fits only a minor stack. A larger repeat, of {count} turns, has no guides: "
+                "check that this is the stack you mean."
             )
 
     def backward_passes(self, linked: Collection[Pass] = ()) -> list[Pass]:

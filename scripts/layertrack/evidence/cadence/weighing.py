@@ -25,7 +25,6 @@ _ONE_STACK = 0.1  # likeness of the layers on either side of one; two towers may
 _MOST_EXAMPLES = 6  # kinds of layer
 _NEARLY_THE_SAME = 0.8  # likeness of layers that differ in one kernel, such as their attention
 _GOOD_PART = 0.2  # of a layer's work kernels; a first layer may lack one or two and be whole
-_MOST_TRIMS = 4  # of false outer layers, before a run is given up
 _FILLS_A_PASS = 0.75  # of its kernels, for a stack
 
 
@@ -36,25 +35,23 @@ def readings_in(text: Text, *, has_hard_ends: bool) -> list[Reading]:
 class _Weighing:
     def __init__(self, text: Text, seams: Seams) -> None:
         self._text, self._seams, self._turn = text, seams, count()
-        self._waiting: list[tuple[int, bool, int, Run, int]] = []
+        self._waiting: list[tuple[int, bool, int, Run]] = []
         self._kept: list[Reading] = []  # in order, and apart from each other
         self._rivals: dict[tuple[int, int], Reading] = {}
 
     def readings(self) -> list[Reading]:
         self._queue(runs_in(self._text, self._seams))
         while self._waiting:
-            self._weigh(*heappop(self._waiting)[-2:])
+            self._weigh(heappop(self._waiting)[-1])
         return sorted([*self._kept, *self._rivals.values()], key=lambda reading: reading.edges[0])
 
-    def _queue(self, runs: Iterable[Run], trims: int = 0) -> None:
+    def _queue(self, runs: Iterable[Run]) -> None:
         """The longest goes first, then that of a heavy kernel, which an embedding or a head seldom uses."""
-        if trims > _MOST_TRIMS:
-            return
         for run in runs:
             is_light = self._text.codes[run[0]] not in self._text.alphabet.work
-            heappush(self._waiting, (-len(run), is_light, next(self._turn), run, trims))
+            heappush(self._waiting, (-len(run), is_light, next(self._turn), run))
 
-    def _weigh(self, run: Run, trims: int) -> None:
+    def _weigh(self, run: Run) -> None:
         first = bisect_right(self._kept, run[0], key=lambda other: other.edges[-1])
         end = bisect_right(self._kept, run[-1], key=lambda other: other.edges[0])
         others = self._kept[first:end]
@@ -66,16 +63,14 @@ class _Weighing:
             return
         reading = Reading(self._text, run, *place(self._text, run))
         if shorter := _without_a_false_outer_layer(reading):
-            self._queue(between_seams(self._text, shorter, self._seams), trims + 1)
+            self._queue(between_seams(self._text, shorter, self._seams))
         elif not _counts_layers(reading):
             return
         elif shared_end is not None:
             # Both claim one layer. It goes to the reading in which it is more like its neighbour.
             if reading.likenesses(1)[-1 - shared_end] > others[0].likenesses(1)[shared_end]:
                 self._kept[first:end] = [reading]
-                self._queue(
-                    between_seams(self._text, _without_mark(others[0].marks, shared_end), self._seams), trims + 1
-                )
+                self._queue(between_seams(self._text, _without_mark(others[0].marks, shared_end), self._seams))
         elif (verdicts := {_prevails(reading, other) for other in others}) <= {True}:
             self._kept[first:end] = [reading]
         elif False not in verdicts:
