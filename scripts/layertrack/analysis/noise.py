@@ -66,7 +66,8 @@ def step_noise_ns(sides_ns: Sequence[Sequence[int]], expected_ns: float, pairs: 
 def layers_behind(gains_ns: Mapping[int, float]) -> list[int]:
     """The layers that make up a gain: those that stand out from the others, or all of them if none does.
 
-    The gains are cut in two where the halves differ most. If the lower half still adds up to much, it is cut again.
+    The gains are cut in two where the halves differ most. If the lower half still adds up to much, it is cut again;
+    if not, only those of its layers count that come near the upper half.
     """
     ranked = sorted(gains_ns, key=gains_ns.__getitem__, reverse=True)
     sums_ns, count = list(accumulate(map(gains_ns.__getitem__, ranked))), len(ranked)
@@ -78,7 +79,9 @@ def layers_behind(gains_ns: Mapping[int, float]) -> list[int]:
     if _STANDS_OUT * fmean(rest.values()) > sums_ns[cut - 1] / cut:
         return sorted(ranked)
     if sum(rest.values()) <= max(_NEGLIGIBLE_REST * total_ns, _ERRORS * _deviation(rest.values()) * sqrt(len(rest))):
-        return sorted(ranked[:cut])
+        spread_ns = max(_densest_half([gains_ns[at] for at in own])[1] for own in (ranked[:cut], ranked[cut:]))
+        least_ns = max(sums_ns[cut - 1] / cut / _STANDS_OUT, _APART_DEVIATIONS * spread_ns)
+        return sorted([*ranked[:cut], *(layer_id for layer_id in rest if rest[layer_id] > least_ns)])
     return sorted([*ranked[:cut], *layers_behind(rest)])
 
 
