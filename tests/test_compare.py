@@ -1,40 +1,15 @@
-"""--compare, on pairs of traces that differ in one known way."""
+"""--compare's typical layers, on pairs of traces that differ in one known way, and its inputs."""
 
-import json
 import random
 
 import pytest
 
-from support.nested import Kernel, record
+from support.compared import compare, compared, said
+from support.nested import Kernel
 from support.product import compact_view, label, labelled_view
-from support.timed import Model, kernels, run_of, saved
+from support.timed import kernels, run_of, saved
 from synthetic import Capture, Damage, damage, generate
 from synthetic import Model as Network
-
-
-def compare(folder, base, new, *flags):
-    base, new = (
-        side if hasattr(side, "exists") else saved(folder, side, name)
-        for side, name in ((base, "before.json"), (new, "after.json"))
-    )
-    return label(new, "--compare", base, "--tables-only", *flags)
-
-
-def compared(folder, base, new, *flags):
-    """Every comparison in this file must account for all of its difference."""
-    found = compare(folder, base, new, "--json", *flags).succeeded().summary
-    for entry in found["comparison"]:
-        for side in ("base_", ""):
-            own_us = sum(kernel[f"{side}us"] for kernel in entry["kernels"])
-            assert own_us + entry[f"{side}idle_us"] == pytest.approx(entry[f"{side}wall_us"])
-            assert sum(part[f"{side}us"] for part in entry["parts"].values()) == pytest.approx(own_us)
-    for *rows, total in [one["rows"] for one in found["compared"]["budgets"]] + [
-        entry["changes"] for entry in found["comparison"]
-    ]:
-        assert [sum(row[key] for row in rows) for key in ("base_us", "us")] == pytest.approx(
-            [total["base_us"], total["us"]]
-        )
-    return found
 
 
 def changes(entry):
@@ -54,17 +29,21 @@ def noisy(seed, extra_us=0, passes=5):
     ("changed", "expected", "words"),
     [
         ({}, [], "within the noise"),
-        ({"gemm_256x32": 130}, [("gemm_256x32", "gemm_256x32", "changed")], "mostly in the MLP (+240.0 us)"),
-        ({"gemm_64x16": [Kernel("gemm_32x8", us=9)]}, [("gemm_64x16", "gemm_32x8", "replaced")], "now gemm_32x8"),
+        ({"gemm_256x32": 130}, [("gemm_256x32", "gemm_256x32", "changed")], "Above all: up +240.0 us."),
+        (
+            {"gemm_64x16": [Kernel("gemm_32x8", us=9)]},
+            [("gemm_64x16", "gemm_32x8", "replaced")],
+            "-88.0 us in L0-L7: gemm_64x16 -> gemm_32x8",
+        ),
         (
             {"rotary_embedding": [Kernel("fused_rope_store", us=6)], "store_kvcache": None},
             [("rotary_embedding", "fused_rope_store", "replaced"), ("store_kvcache", None, "removed")],
-            "rotary_embedding + store_kvcache -> fused_rope_store (2 kernels became 1)",
+            "rotary_embedding + store_kvcache -> fused_rope_store",
         ),
         (
             {"gemm_64x16": [Kernel("gemm_64x16", us=20), Kernel("lora_shrink", us=15)]},
             [(None, "lora_shrink", "added")],
-            "+120.0 us from the added lora_shrink",
+            "+120.0 us in L0-L7: lora_shrink (added)",
         ),
         (
             {"store_kvcache": [Kernel("quantize", us=30)]},
@@ -82,7 +61,7 @@ def noisy(seed, extra_us=0, passes=5):
 def test_one_change_in_every_layer(tmp_path, changed, expected, words):
     (entry,) = compared(tmp_path, run_of(), with_kernels(**changed))["comparison"]
     assert (changes(entry), entry["significant"]) == (expected, bool(expected))
-    assert words in compare(tmp_path, run_of(), with_kernels(**changed)).stdout
+    assert words in said(tmp_path, run_of(), with_kernels(**changed))
 
 
 def test_the_same_role_in_another_part_is_no_partner(tmp_path):
@@ -99,25 +78,30 @@ def test_noise_is_no_change_but_a_change_within_the_spread_of_one_kernel_is_foun
     assert (slower["significant"], changes(slower)) == (True, [("gemm_256x32", "gemm_256x32", "changed")])
 
 
-def test_one_pass_is_said_to_be_all_there_is(tmp_path):
-    assert "One pass is all there is" in compare(tmp_path, run_of(), run_of(passes=1)).stdout
-    assert "One pass" not in compare(tmp_path, run_of(), run_of()).stdout
+def test_the_table_gives_each_change_its_part_and_its_number_in_the_picture(tmp_path):
+    new = with_kernels(rotary_embedding=[Kernel("fused_rope_store", us=6)], store_kvcache=None, gemm_256x32=130)
+    rows = compared(tmp_path, run_of(), new)["comparison"][0]["changes"]
+    assert [(row["number"], row["part"]) for row in rows[:2]] == [("3,4 -> 3", "attention"), ("8 -> 7", "MLP")]
 
 
-def test_a_change_in_a_few_layers_is_shown_for_those(tmp_path):
-    found = compared(tmp_path, run_of(), run_of(lambda number: kernels(flash_fwd=150 if number in (2, 5) else 50)))
+def test_grids_tell_namesakes_apart(tmp_path):
+    def run(*times_us):
+        recording = with_kernels(gemm_64x32=[Kernel("gemm_twin", us=us) for us in times_us])
+        for event in (event for event in recording.events if event["name"] == "gemm_twin"):
+            event["args"]["grid"] = [4 if event["dur"] in (40, 60) else 8, 1, 1]
+        return recording
+
+    (entry,) = compared(tmp_path, run(40, 55), run(55, 60))["comparison"]
+    twins = [(kernel["base_us"], kernel["us"]) for kernel in entry["kernels"] if kernel["name"] == "gemm_twin"]
+    assert twins == [(55, 55), (40, 60)]
+
+
+@pytest.mark.parametrize("slow", [[2, 5], [4, 5, 6, 7]])
+def test_layers_that_changed_otherwise_than_the_rest_get_a_table_of_their_own(tmp_path, slow):
+    found = compared(tmp_path, run_of(), run_of(lambda number: kernels(flash_fwd=150 if number in slow else 50)))
     few, rest = found["comparison"]
-    assert (few["layer_ids"], few["significant"], changes(few)) == ([2, 5], True, [("flash_fwd",) * 2 + ("changed",)])
-    assert (rest["layer_ids"], rest["significant"]) == ([0, 1, 3, 4, 6, 7], False)
-    assert "mostly in attention (+200.0 us), in L2, L5" in found["compared"]["headline"]
-
-
-def test_faster_layers_do_not_hide_a_slower_step(tmp_path):
-    found = compared(tmp_path, run_of(), run_of(lambda _: kernels(gemm_256x32=80), head_us=4200))
-    headline = found["compared"]["headline"]
-    assert "(+3.84 ms" in headline
-    assert "mostly in other GPU work outside the layers (+4.00 ms)" in headline
-    assert "lm_head" in headline
+    assert (few["layer_ids"], few["significant"], changes(few)) == (slow, True, [("flash_fwd",) * 2 + ("changed",)])
+    assert (len(rest["layer_ids"]), rest["significant"]) == (8 - len(slow), False)
 
 
 def test_kinds_are_matched_by_their_layer_numbers(tmp_path):
@@ -128,40 +112,6 @@ def test_kinds_are_matched_by_their_layer_numbers(tmp_path):
     assert [(entry["layer_ids"], entry["significant"]) for entry in entries] == [
         ([1, 3, 5, 7], True),
         ([0, 2, 4, 6], False),
-    ]
-
-
-def steps(*names):
-    model = Model()
-    return record(*(model.one_pass(step=f"step[{name}]") for name in names))
-
-
-def test_groups_go_with_their_phase_and_size_and_the_rest_is_named(tmp_path):
-    found = compared(
-        tmp_path, steps("DECODE bs=8", "DECODE bs=16", "EXTEND bs=1"), steps("DECODE bs=32", "DECODE bs=8")
-    )
-    assert [(entry["base_passes"], entry["passes"]) for entry in found["comparison"]] == [([0], [1])]
-    before, after = found["compared"]["unmatched"]
-    assert all(words in before for words in ("before.json", "decode, batch 16", "extend, batch 1"))
-    assert "decode, batch 32" in after
-    assert found["compared"]["warnings"] == []
-
-
-def test_another_phase_is_never_compared(tmp_path):
-    found = compared(tmp_path, steps("EXTEND bs=8"), steps("DECODE bs=8"), "--svg", tmp_path / "d.svg")
-    assert (found["comparison"], found["compared"]["headline"][:20]) == ([], "Nothing was compared")
-
-
-def test_another_batch_size_gpu_or_parallelism_is_warned_of_first(tmp_path):
-    paths = []
-    for batch, gpu, ranks in ((8, "H100", 4), (16, "B200", 8)):
-        header = {"deviceProperties": [{"id": 0, "name": gpu}], "distributedInfo": {"rank": 0, "world_size": ranks}}
-        paths.append(tmp_path / f"{gpu}.json")
-        paths[-1].write_text(json.dumps({**header, "traceEvents": steps(f"DECODE bs={batch}").events}))
-    assert compare(tmp_path, *paths).succeeded().stdout.splitlines()[:3] == [
-        "Warning: The batch size differs: 8 before, 16 after.",
-        "Warning: The GPU differs: H100 before, B200 after.",
-        "Warning: The parallelism differs: 4 ranks before, 8 ranks after.",
     ]
 
 
@@ -200,4 +150,5 @@ def test_a_guide_in_doubt_is_not_compared(tmp_path):
     trace = generate(Network(depth=6), Capture(passes=("eager",)))
     found = compared(tmp_path, trace, damage(trace, Damage(lost=((trace.index_of(0, layer=2, role="up"), 1),))))
     assert [(entry["layer_ids"], entry["significant"]) for entry in found["comparison"]] == [([0, 1, 3, 4, 5], False)]
-    assert found["compared"]["unmatched"] == ["Not compared: L2 (in doubt)."]
+    assert found["compared"]["unmatched"] == ["In no typical layer: L2 (in doubt)."]
+    assert found["compared"]["verdict"] == "same"
