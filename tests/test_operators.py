@@ -2,6 +2,8 @@
 
 import pytest
 
+from layertrack.analysis.operators import Piece, operators_of
+from layertrack.evidence.names import signs_of
 from support.nested import Kernel, causal_lm, layers, module, record, with_paths
 from support.timed import figures, run_of
 
@@ -22,6 +24,7 @@ KERNELS = {
     "topk": "topkGatingSoftmax",
     "E": "fused_moe_kernel",
     "sum": "moe_sum_kernel",
+    "index_add": "indexFuncLargeIndex",
     "nccl": "ncclDevKernel_AllReduce",
     "pow": "pow_tensor_scalar_kernel_impl",
     "mean": "void reduce_kernel<MeanOps>(int)",
@@ -53,6 +56,9 @@ LAYERS = {
     "router first": f"{ATTENTION} norm=norm G:2=router {SHARED} {ROUTED}",
     "shared expert last": f"{ATTENTION} norm=norm G:2=router {ROUTED} {SHARED} G:1",
     "experts on plain GEMMs": f"{ATTENTION} norm=norm G=router topk=router G=experts G=experts sum=experts {SHARED}",
+    "a loop over experts": f"{ATTENTION} norm=norm G=router topk=router "
+    + "G=experts silu=experts G=experts .=experts G=experts index_add=experts " * 3
+    + "G=shared_expert silu=shared_expert G=shared_expert .=shared_expert G=shared_expert",
     "parallel block": "norm=norm G=qkv attn=attention G=out G=up .=activation silu=activation G=down",
     "a power in GELU is no norm": "norm=norm G=qkv attn=attention G=out G pow . G",
     "adapters": f"{ATTENTION} norm=norm G:100 G:2 G:2 silu=activation G:100 G:2 G:2",
@@ -105,3 +111,16 @@ def test_a_path_corrects_what_the_order_would_suggest(tmp_path):
     stack = [module("", *(with_paths("gemm", f"layers.{n}.{path}") for path in paths)) for n in range(3)]
     kind = kind_of(tmp_path, record(causal_lm(*layers(stack)), scopes=False))
     assert [kernel["operator"] for kernel in kind["kernels"]] == list(paths.values())
+
+
+@pytest.mark.parametrize(
+    ("mlp", "expected"),
+    [
+        ("G G silu G G norm", "down down activation up up norm"),
+        ("G silu G norm G G", "other activation other norm other other"),
+    ],
+    ids=["in pairs", "moved by a compiler"],
+)
+def test_a_backward_pass_is_read_from_its_end(mlp, expected):
+    kernels = [Piece(KERNELS[word], signs_of(KERNELS[word])[0], "mlp", 10) for word in mlp.split()]
+    assert operators_of(kernels, is_backward=True) == expected.split()

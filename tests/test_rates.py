@@ -196,7 +196,8 @@ def test_another_models_config_is_called_so_and_gives_no_rate(tmp_path, changes,
 
 
 def test_the_default_summary_says_that_the_config_is_wrong(tmp_path):
-    assert "Wrong config" in run(trace(tmp_path), config=CONFIG | {"intermediate_size": 32768}).stdout
+    said = run(trace(tmp_path), config=CONFIG | {"intermediate_size": 32768}).stdout
+    assert "Look first: the config does not fit" in said and "Wrong config" in said
 
 
 def test_an_unknown_gpu_has_rates_but_no_share_until_its_peaks_are_given(tmp_path):

@@ -135,7 +135,7 @@ class _Layer:
         load, kernels = self.load, self.kernels(op.ATTENTION, op.ROPE)
         if any(one.sign in HEAVY for one in kernels):
             return UNUSUAL  # attention by hand multiplies what a mask then drops
-        if not (load.context and load.attended):
+        if not (load.context and load.attended and load.attended >= load.prefill_squares):
             return _NO_CONTEXT
         if not (cache := names.cache_type_of([one.name for one in kernels])):
             return _NO_TYPES

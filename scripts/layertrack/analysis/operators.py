@@ -216,15 +216,16 @@ def _name_experts(pieces: list[Piece]) -> None:
     gates = [gemm for gemm in _of(pieces[:routed], Sign.GEMM) if gemm.operator == OTHER]
     _call(gates if len(gates) == 1 else (), ROUTER)
     if not experts:
-        return _call(pieces[routed : routed + 1], ROUTER)
+        _call(pieces[routed : routed + 1], ROUTER)
+        return
     first = pieces.index(experts[0])
     routing = _of(pieces[:first], Sign.ROUTING, Sign.SOFTMAX)
     _call(_of(pieces[:first], Sign.QUANTIZE), EXPERTS)
     if routing:
         _call((p for p in [*routing, *_between(pieces, routing[0], routing[-1])] if p.sign is not Sign.GEMM), ROUTER)
-    last = _of(pieces, Sign.ROUTING)[-1:] + experts[-1:]
+    sums = [piece for piece in pieces if piece.sign is Sign.ROUTING or names.adds_by_index(piece.name)]
+    last = sums[-1:] + experts[-1:]
     _call((p for p in pieces[first : max(map(pieces.index, last)) + 1] if p.sign is not Sign.GEMM), EXPERTS)
-    return None
 
 
 def _experts_on_plain_gemms(pieces: list[Piece]) -> list[Piece]:
@@ -236,7 +237,8 @@ def _experts_on_plain_gemms(pieces: list[Piece]) -> list[Piece]:
         return gemms
     if len(gemms) > 2 * _MOST_OF_ONE_MLP + 1:  # a loop over the experts, each of which adds its result to the sum
         sums = [piece for piece in pieces if names.adds_by_index(piece.name)]
-        return [gemm for gemm in gemms if gemm in pieces[: pieces.index(sums[-1])]] if sums else gemms
+        looped = set(pieces[: pieces.index(sums[-1])] if sums else pieces)
+        return [gemm for gemm in gemms if gemm in looped]
     by_time = sorted(gemms, key=lambda gemm: -gemm.own_ns)  # a shared expert is among them
     return [gemm for gemm in gemms if gemm in by_time[:2]] if by_time[1].own_ns > 2 * by_time[2].own_ns else []
 
@@ -259,9 +261,9 @@ def _name_unsplit(pieces: list[Piece], *, opens_a_layer: bool) -> None:
     marks = _of(pieces, Sign.GEMM, *_LANDMARKS)
     if _of(pieces, Sign.RECURRENCE, Sign.ROUTING, Sign.EXPERT_GEMM):
         return  # these have activations between GEMMs that are no MLP
-    for activation in _of(pieces, Sign.ACTIVATION):
-        _call([activation], ACTIVATION)
-        _name_mlp(pieces, [] if _of(pieces, Sign.CONVOLUTION) else _mlp_around(pieces, activation))
+    _call(activations := _of(pieces, Sign.ACTIVATION), ACTIVATION)
+    for activation in () if _of(pieces, Sign.CONVOLUTION) else activations:
+        _name_mlp(pieces, _mlp_around(pieces, activation))
     if not (opens_a_layer and (attention := _of(marks, Sign.ATTENTION)) and marks[0].sign is Sign.NORM):
         return
     ahead = marks[: marks.index(attention[0])]

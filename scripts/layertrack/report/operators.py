@@ -22,12 +22,14 @@ _METHOD = (
 _MOST_RANKED, _MOST_NAMED, _MOST_KEYS = 6, 5, 12
 _WORTH_NAMING = 0.02  # of a step, or of the layers
 _UNKNOWN_GAIN = 0.03  # of an operator's time: where its limit is not known, any sure saving is worth more of a look
+_ABOVE_ANY_SAVING = 2
 _LONGEST_NAME = 60
 
 
 def topics_of(figures: Figures, rates: Rates, *, suggests_breakdown: bool) -> Iterator[Topic]:
     if rates.misfit:
-        yield Topic("", caveats=[Caveat("wrong config", _misfit_text(rates.misfit))])
+        look = Look(_ABOVE_ANY_SAVING, Sentence("the config does not fit this trace, so the labels may be wrong."))
+        yield Topic("", caveats=[Caveat("wrong config", _misfit_text(rates.misfit))], looks=[look])
     rooms = [(room, sum(figures.groups[at].total_ns for at in room.groups)) for room in headrooms_of(figures, rates)]
     longest_ns = max((time_ns for _, time_ns in rooms), default=0) or 1
     for room, time_ns in rooms:
@@ -182,7 +184,7 @@ def _ranking(room: Headroom, peaks: Peaks) -> Iterator[Block]:
     ]
     if rows:
         yield Heading("What to optimise first")
-        yield Table(("", "takes", "could save", f"of {_whole(room)}", "reaches"), "<>>><", rows).filled()
+        yield Table(("what", "takes", "could save", f"of {_whole(room)}", "reaches"), "<>>><", rows).filled()
     said = []
     if near := room.near_limit[:_MOST_NAMED]:
         said.append(f"Already near the limit: {_listed([_name(item, room) for item in near])}.")

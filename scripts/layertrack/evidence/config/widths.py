@@ -17,6 +17,7 @@ _UNUSUAL_ATTENTION = re.compile(
 _UNUSUAL_MLP = re.compile(r"block_configs|double_wide|latent_size|zero_expert|ffn_hidden_size|adjust_ff|lru_width")
 _GATED_QUERIES = re.compile(r"qwen3_(?:next|5)|minicpm5_moe")  # their query projection also makes the output's gate
 _GATED_ACTIVATION = re.compile(r"silu|swish|glu")
+_WINDOWS = ("sliding_window", "sliding_window_size", "attention_window_size", "window_size", "attention_chunk_size")
 _WEIGHT_BYTES = {"fp8": 1, "fbgemm_fp8": 1, "mxfp4": 0.53}  # with the scales
 
 
@@ -72,7 +73,7 @@ def widths_of(sections: Sequence[Section]) -> Widths | None:
         return None
     set_keys = " ".join(key for key, value in own.items() if value)
     has_plain_mlp, types = not _UNUSUAL_MLP.search(set_keys), own.get("layer_types")
-    window = None if own.get("use_sliding_window") is False else _number(own, "sliding_window", "attention_chunk_size")
+    window = None if own.get("use_sliding_window") is False else _number(own, *_WINDOWS)
     quantisation = stated.get("quantization_config")
     return Widths(
         hidden,
