@@ -8,7 +8,7 @@ than the others, or more idle time, or it was itself held up in another group. I
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -54,7 +54,7 @@ class Way(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Delay:
-    group: tuple[int, ...]  # positions in the capture
+    group: tuple[Rank, ...]
     ways: list[Way]
     last: int  # in the group
     waits_ns: list[int]
@@ -75,21 +75,20 @@ class Delay:
         return sum(self.waits_ns) / (len(self.ways) - 1)
 
 
-def delays_of(ranks: Sequence[Rank], meetings: list[Meeting]) -> list[Delay]:
-    members = {group: sum(1 << rank for rank in group) for group in {meeting.ranks for meeting in meetings}}
-    met_with = [[0] * len(rank.arrivals) for rank in ranks]  # a bit for each rank
+def delays_of(meetings: list[Meeting]) -> list[Delay]:
+    groups = {meeting.ranks for meeting in meetings}
+    bits = {rank: 1 << at for at, rank in enumerate({rank for group in groups for rank in group})}
+    members = {group: sum(map(bits.__getitem__, group)) for group in groups}
+    met_with = {rank: [0] * len(rank.arrivals) for rank in bits}
     for group, arrivals in meetings:
         for rank, at in zip(group, arrivals, strict=True):
             met_with[rank][at] = members[group]
     delays = []
-    delay_at: dict[Rank, dict[int, Delay]] = {rank: {} for rank in ranks}
+    delay_at: dict[Rank, dict[int, Delay]] = {rank: {} for rank in bits}
     for group, arrivals in meetings:
-        ways = [
-            Way(ranks[rank], _last_met(met_with[rank], at, members[group]), at)
-            for rank, at in zip(group, arrivals, strict=True)
-        ]
-        delays.append(_delay(group, ways))
-        for way in ways:
+        places, mask = zip(group, arrivals, strict=True), members[group]
+        delays.append(_delay(group, [Way(rank, _last_met(met_with[rank], at, mask), at) for rank, at in places]))
+        for way in delays[-1].ways:
             delay_at[way.rank][way.at] = delays[-1]
     sources = {delay: _source(delay, delay_at) for delay in delays}
     for delay in delays:
@@ -104,9 +103,9 @@ def _last_met(met_with: list[int], at: int, members: int) -> int:
     return at
 
 
-def _delay(group: tuple[int, ...], ways: list[Way]) -> Delay:
+def _delay(group: tuple[Rank, ...], ways: list[Way]) -> Delay:
     arrivals = [way.arrival for way in ways]
-    lengths_ns = [arrival.end_ns - arrival.start_ns for arrival in arrivals]
+    lengths_ns = [arrival.length_ns for arrival in arrivals]
     shortest_ns = min(lengths_ns)
     waits_ns = [min(ns - shortest_ns, arrival.own_ns) for ns, arrival in zip(lengths_ns, arrivals, strict=True)]
     return Delay(group, ways, lengths_ns.index(shortest_ns), waits_ns, any(way.since < 0 for way in ways))
@@ -134,7 +133,7 @@ def _source(delay: Delay, delay_at: dict[Rank, dict[int, Delay]]) -> Delay | Non
 def _held_at(way: Way, delay_at: dict[Rank, dict[int, Delay]]) -> Iterator[tuple[Delay | None, int]]:
     for at in range(way.since + 1, way.at):
         if delay := delay_at[way.rank].get(at):
-            yield delay, next(ns for own, ns in zip(delay.ways, delay.waits_ns, strict=True) if own.rank is way.rank)
+            yield delay, delay.waits_ns[delay.group.index(way.rank)]
         else:
             yield None, way.rank.arrivals[at].own_ns
 

@@ -14,7 +14,7 @@ rank is against its own next step: otherwise the same model would seem to meet a
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from operator import attrgetter, sub
@@ -43,28 +43,24 @@ Pair = tuple[int, int]  # positions in two ranks' arrivals
 class Meeting(NamedTuple):
     """One collective."""
 
-    ranks: tuple[int, ...]  # positions in the capture
+    ranks: tuple[Rank, ...]
     arrivals: tuple[int, ...]  # a position in each one's arrivals
 
 
 class Met(NamedTuple):
     meetings: list[Meeting]
-    lone_channels: list[list[Channel]]  # for each rank, those in which it met no other
-    clocks_ns: list[int]  # how far each rank's clock is ahead of those that it met
+    lone_ns: Counter[Rank]  # own time in the channels in which it met no other
+    clocks_ns: dict[Rank, int]  # how far its clock is ahead of those that it met
 
 
 class _Track(NamedTuple):
     """One rank's collectives in one channel."""
 
-    rank: int
-    arrivals: list[Arrival]
+    rank: Rank
     visits: list[Visit]
 
-    def ends_ns(self) -> Iterator[int]:
-        return (self.arrivals[at].end_ns for visit in self.visits for at in visit.arrivals.values())
-
-    def mean_length_ns(self) -> float:
-        return fmean(self.arrivals[at].length_ns for visit in self.visits for at in visit.arrivals.values())
+    def arrivals(self) -> Iterator[Arrival]:
+        return (self.rank.arrivals[at] for visit in self.visits for at in visit.arrivals.values())
 
 
 def meetings_of(ranks: Sequence[Rank]) -> Met:
@@ -72,15 +68,15 @@ def meetings_of(ranks: Sequence[Rank]) -> Met:
     for world, members in enumerate(exchanging([rank.origin for rank in ranks])):
         for at in members:
             for channel, visits in ranks[at].channels.items():
-                tracks[world, channel].append(_Track(at, ranks[at].arrivals, visits))
+                tracks[world, channel].append(_Track(ranks[at], visits))
     matcher = _Matcher(ranks)
-    met = Met([], [[] for _ in ranks], matcher.clocks_ns)
+    met = Met([], Counter(), matcher.clocks_ns)
     # The busiest channel shows the clocks best, and the others then go by them.
-    for (_, channel), own in sorted(tracks.items(), key=lambda entry: -len(list(entry[1][0].ends_ns()))):
+    for (_, channel), own in sorted(tracks.items(), key=lambda entry: -len(list(entry[1][0].arrivals()))):
         meetings = matcher.meetings(channel, own)
         met.meetings.extend(meetings)
         for track in _lone(own, meetings):
-            met.lone_channels[track.rank].append(channel)
+            met.lone_ns[track.rank] += sum(arrival.own_ns for arrival in track.arrivals())
     return met
 
 
@@ -91,18 +87,18 @@ def _lone(tracks: list[_Track], meetings: list[Meeting]) -> list[_Track]:
 
 class _Matcher:
     def __init__(self, ranks: Sequence[Rank]) -> None:
-        self._ranks = ranks
-        self.clocks_ns = [0] * len(ranks)
-        self._clock_of = list(range(len(ranks)))  # equal for ranks whose clocks have been compared
+        self._order = {rank: at for at, rank in enumerate(ranks)}
+        self.clocks_ns = dict.fromkeys(ranks, 0)
+        self._clock_of = dict(self._order)  # equal for ranks whose clocks have been compared
 
     def meetings(self, channel: Channel, tracks: list[_Track]) -> list[Meeting]:
         # The rank that waits least leads, since it shows how long the exchange itself takes.
-        tracks = sorted(tracks, key=_Track.mean_length_ns)
+        tracks = sorted(tracks, key=lambda track: fmean(arrival.length_ns for arrival in track.arrivals()))
         found = list(self._in_groups(channel, tracks, trusts_names=False))
         if not found:
             return list(self._in_groups(channel, tracks, trusts_names=True))
         if lone := _lone(tracks, found):  # its peer may have ended near enough to another group to be taken for theirs
-            order = sorted(tracks, key=lambda track: not any(track is other for other in lone))
+            order = sorted(tracks, key=lambda track: track not in lone)
             again = list(self._in_groups(channel, order, trusts_names=False))
             return again if len(_lone(tracks, again)) < len(lone) else found
         return found
@@ -113,22 +109,22 @@ class _Matcher:
             leader, *others = tracks
             partners, tracks = {}, []
             for other in others:
-                first, second = self._ranks[leader.rank], self._ranks[other.rank]
+                first, second = leader.rank, other.rank
                 is_sure = bool(channel.group) or first.origin.always_meets(second.origin, trusts_names=trusts_names)
                 if first.stacks & second.stacks and (pairs := self._match(leader, other, is_sure=is_sure)):
                     partners[other.rank] = dict(pairs)
                 else:
                     tracks.append(other)
             shared = [at for at in next(iter(partners.values()), ()) if all(at in own for own in partners.values())]
-            group = tuple(sorted((leader.rank, *partners)))
+            group = tuple(sorted((leader.rank, *partners), key=self._order.__getitem__))
             for at in shared:
-                yield Meeting(group, tuple(at if rank == leader.rank else partners[rank][at] for rank in group))
+                yield Meeting(group, tuple(at if rank is leader.rank else partners[rank][at] for rank in group))
 
     def _match(self, first: _Track, second: _Track, *, is_sure: bool) -> list[Pair]:
         """`is_sure` is that they are of one group, if they are of one capture."""
         offset_ns = self.clocks_ns[second.rank] - self.clocks_ns[first.rank]
         is_known = self._clock_of[first.rank] == self._clock_of[second.rank]
-        are_contemporary = self._ranks[first.rank].origin.gap_ns(self._ranks[second.rank].origin) < 0
+        are_contemporary = first.rank.origin.gap_ns(second.rank.origin) < 0
         pairs = list(_pairs(first, second, offset_ns))
         for near_ns in _near_offsets_ns(first, second, pairs, offset_ns):
             if together := _together(first, second, pairs, near_ns):
@@ -142,10 +138,10 @@ class _Matcher:
                 return shifted if is_sure else together
         return pairs if is_sure else []
 
-    def _set_clock(self, first: int, second: int, offset_ns: int) -> None:
+    def _set_clock(self, first: Rank, second: Rank, offset_ns: int) -> None:
         old, new = self._clock_of[second], self._clock_of[first]
         change_ns = self.clocks_ns[first] + offset_ns - self.clocks_ns[second]
-        for rank in [rank for rank, clock in enumerate(self._clock_of) if clock == old != new]:
+        for rank in [rank for rank, clock in self._clock_of.items() if clock == old != new]:
             self._clock_of[rank] = new
             self.clocks_ns[rank] += change_ns
 
@@ -177,15 +173,15 @@ def _by_count(first: Visit, second: Visit) -> Iterator[Pair]:
 
 
 def _distances_ns(first: _Track, second: _Track, pairs: list[Pair]) -> list[int]:
-    return [second.arrivals[other].end_ns - first.arrivals[own].end_ns for own, other in pairs]
+    return [second.rank.arrivals[other].end_ns - first.rank.arrivals[own].end_ns for own, other in pairs]
 
 
 def _together(first: _Track, second: _Track, pairs: list[Pair], offset_ns: int) -> list[Pair]:
     """Those that end together, if nearly all do."""
     found = []
     for pair in pairs:
-        own, other = first.arrivals[pair[0]], second.arrivals[pair[1]]
-        drift_ns = _DRIFT * (own.end_ns - first.arrivals[pairs[0][0]].end_ns)
+        own, other = first.rank.arrivals[pair[0]], second.rank.arrivals[pair[1]]
+        drift_ns = _DRIFT * (own.end_ns - first.rank.arrivals[pairs[0][0]].end_ns)
         if (
             abs(other.end_ns - own.end_ns - offset_ns)
             <= min(own.length_ns, other.length_ns) / 2 + _JITTER_NS + drift_ns
@@ -210,17 +206,16 @@ def _steady_offset_ns(first: _Track, second: _Track, are_contemporary: bool) -> 
         for own in first.visits[:own_count]
         for other in second.visits[:other_count]
     }
-    ends_ns = list(islice(first.ends_ns(), _SAMPLE + len(first.visits[0].arrivals)))
+    ends_ns = [arrival.end_ns for arrival in islice(first.arrivals(), _SAMPLE + len(first.visits[0].arrivals))]
     own_next = ends_ns[len(first.visits[0].arrivals) if len(first.visits) > 1 else 1 :]
     chance_ns = list(map(sub, own_next, ends_ns))
     found = []
     for offset_ns in offsets_ns:
         distances_ns = _distances_ns(first, second, list(islice(_pairs(first, second, offset_ns), _SAMPLE)))
-        samples = min(len(distances_ns), len(chance_ns))
-        if samples >= _ENOUGH:
+        if len(distances_ns) >= _ENOUGH and len(chance_ns) > 2 * _LAG:
             wander_ns = median(_changes_ns(distances_ns, _LAG))
             is_steady = wander_ns <= _STEADIER * median(_changes_ns(chance_ns, _LAG))
-        elif samples >= _FEWEST and are_contemporary:
+        elif min(len(distances_ns), len(chance_ns)) >= _FEWEST and are_contemporary:
             wander_ns = max(_changes_ns(distances_ns, 1))
             is_steady = wander_ns <= _FAR_STEADIER * median(_changes_ns(chance_ns, 1))
         else:

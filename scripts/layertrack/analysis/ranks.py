@@ -43,7 +43,7 @@ class Waits:
     """In one phase, among ranks that are joined by their collectives."""
 
     ranks: list[Rank]
-    groups: list[list[Rank]]
+    groups: list[tuple[Rank, ...]]
     stack: str
     direction: str
     phase: str
@@ -128,63 +128,50 @@ def compare_ranks(given: Sequence[Rank], *, are_all_read: bool = True) -> RankCo
 def _captures(ranks: list[Rank], are_all_read: bool) -> Iterator[Capture]:
     """A file that an earlier capture left behind has a name like the others', but neither meets nor overlaps them."""
     met = meetings_of(ranks)
-    delays = delays_of(ranks, met.meetings)
-    groups = {delay.group for delay in delays}
-    pairs = combinations(range(len(ranks)), 2)
-    at_one_time = (pair for pair in pairs if ranks[pair[0]].origin.gap_ns(ranks[pair[1]].origin) < CLOCK_SLACK_NS)
-    for members in _joined([*groups, *at_one_time, *((at,) for at in range(len(ranks)))]):
-        yield _capture(ranks, members, met, [delay for delay in delays if delay.group[0] in members], are_all_read)
+    delays = delays_of(met.meetings)
+    at_one_time = [(a, b) for a, b in combinations(ranks, 2) if a.origin.gap_ns(b.origin) < CLOCK_SLACK_NS]
+    for own in _joined(ranks, [*{delay.group for delay in delays}, *at_one_time]):
+        yield _capture(own, met, [delay for delay in delays if delay.group[0] in own], are_all_read)
 
 
-def _joined(groups: Iterable[Sequence[int]]) -> list[set[int]]:
-    """Groups that share a member, as one."""
-    whole_of: dict[int, set[int]] = {}
-    for group in groups:
-        whole = whole_of.setdefault(group[0], {group[0]})
-        for member in (member for member in group if member not in whole):
-            added = whole_of.get(member, {member})
-            whole |= added
-            whole_of.update(dict.fromkeys(added, whole))
-    return [whole for member, whole in sorted(whole_of.items()) if member == min(whole)]
+def _joined(ranks: list[Rank], groups: Iterable[Sequence[Rank]]) -> list[list[Rank]]:
+    """Groups that share a rank, as one. A rank that is in none stands alone."""
+    whole_of = {rank: {rank} for rank in ranks}
+    for first, *others in groups:
+        for rank in (rank for rank in others if rank not in whole_of[first]):
+            whole_of[first] |= whole_of[rank]
+            whole_of.update(dict.fromkeys(whole_of[rank], whole_of[first]))
+    wholes = {id(whole): whole for whole in whole_of.values()}
+    return [[rank for rank in ranks if rank in whole] for whole in wholes.values()]
 
 
-def _capture(named_alike: list[Rank], members: set[int], met: Met, delays: list[Delay], are_all_read: bool) -> Capture:
-    ranks = [named_alike[at] for at in sorted(members)]
+def _capture(ranks: list[Rank], met: Met, delays: list[Delay], are_all_read: bool) -> Capture:
     origins = [rank.origin for rank in ranks]
-    joined = _joined({delay.group for delay in delays})
+    wholes = _joined(ranks, {delay.group for delay in delays})
+    joined, lone = [own for own in wholes if len(own) > 1], {own[0] for own in wholes if len(own) == 1}
     stages = [[ranks[at] for at in stage] for stage in exchanging(origins)]
-    waits = [own for whole in joined for own in _waits_by_phase([delay for delay in delays if delay.group[0] in whole])]
-    # Replicas that never meet may run other batches, so their layers are not compared.
-    peers = [[named_alike[at] for at in sorted(whole)] for whole in joined]
-    peers += [[rank for rank in stage if not any(rank in own for own in peers)] for stage in stages]
     alone = [stage[0] for stage in stages if len(stage) == 1]
+    # Replicas that never meet may run other batches, so their layers are not compared.
+    peers = joined + [[rank for rank in stage if rank in lone] for stage in stages]
+    exchanges = any(rank.channels for rank in ranks)
     opening_ns = max((max(delay.waits_ns) for delay in delays if delay.is_opening), default=0)
     later_ns = max((max(delay.waits_ns) for delay in delays if not _is_of_the_opening(delay)), default=0)
-    usual_ns = median(met.clocks_ns[at] for at in members)
-    clocks_ns = {named_alike[at]: round(met.clocks_ns[at] - usual_ns) for at in sorted(members)}
+    usual_ns = median_low(met.clocks_ns[rank] for rank in ranks)
     return Capture(
         ranks,
-        waits,
+        [waits for own in joined for waits in _waits_by_phase(own, [one for one in delays if one.group[0] in own])],
         [slowest for own in peers for slowest in _slowest_ranks(own)],
         missing_from(origins),
         alone,
-        [
-            named_alike[at]
-            for at in sorted(members)
-            if named_alike[at] not in alone and _is_unpaired(named_alike, at, met)
-        ],
+        [rank for rank in ranks if exchanges and rank not in alone and (rank in lone or _is_unpaired(rank, met))],
         opening_ns if opening_ns > max(_NOTABLE_OPENING_NS, _NOTABLE_FACTOR * later_ns) else 0,
-        {rank: ahead_ns for rank, ahead_ns in clocks_ns.items() if abs(ahead_ns) > CLOCK_SLACK_NS},
+        {rank: off_ns for rank in ranks if (off_ns := abs(met.clocks_ns[rank] - usual_ns)) > CLOCK_SLACK_NS},
         not are_all_read and origins[0].world_size is None,
     )
 
 
-def _is_unpaired(ranks: list[Rank], at: int, met: Met) -> bool:
-    rank = ranks[at]
-    visits = (visit for channel in met.lone_channels[at] for visit in rank.channels[channel])
-    lone_ns = sum(rank.arrivals[position].own_ns for visit in visits for position in visit.arrivals.values())
-    meets_nobody = 0 < len(met.lone_channels[at]) == len(rank.channels)
-    return meets_nobody or lone_ns > _NOTABLE_SHARE * sum(found.end_ns - found.start_ns for found in rank.passes)
+def _is_unpaired(rank: Rank, met: Met) -> bool:
+    return met.lone_ns[rank] > _NOTABLE_SHARE * sum(found.end_ns - found.start_ns for found in rank.passes)
 
 
 def _slowest_ranks(ranks: list[Rank]) -> Iterator[SlowestRank]:
@@ -202,7 +189,7 @@ def _is_of_the_opening(delay: Delay) -> bool:
     return bool(delay.began and delay.began.is_opening)
 
 
-def _waits_by_phase(delays: list[Delay]) -> Iterator[Waits]:
+def _waits_by_phase(ranks: list[Rank], delays: list[Delay]) -> Iterator[Waits]:
     """A wait counts in the phase in which its delay began."""
     opening_ns = Counter[tuple[Rank, RankPass]]()
     by_phase = defaultdict(list)
@@ -214,7 +201,7 @@ def _waits_by_phase(delays: list[Delay]) -> Iterator[Waits]:
         else:
             by_phase[_phase_of(delay.began or delay)].append(delay)
     for key, own in by_phase.items():
-        yield _waits(key, own, opening_ns)
+        yield _waits(key, ranks, own, opening_ns)
 
 
 def _phase_of(delay: Delay) -> tuple[str, str, str]:
@@ -224,11 +211,11 @@ def _phase_of(delay: Delay) -> tuple[str, str, str]:
     return delay.late.labelled.stack, delay.late.labelled.direction, phase
 
 
-def _waits(key: tuple[str, str, str], delays: list[Delay], opening_ns: Counter[tuple[Rank, RankPass]]) -> Waits:
-    groups = {delay.group: [way.rank for way in delay.ways] for delay in delays}
-    by_position = {at: rank for group, own in groups.items() for at, rank in zip(group, own, strict=True)}
-    ranks = [by_position[at] for at in sorted(by_position)]
+def _waits(
+    key: tuple[str, str, str], joined: list[Rank], delays: list[Delay], opening_ns: Counter[tuple[Rank, RankPass]]
+) -> Waits:
     taken = Counter(way.rank for delay in delays for way in delay.ways)
+    ranks = [rank for rank in joined if rank in taken]
     seen = {(way.rank, way.labelled) for delay in delays for way in delay.ways}
     passes = [(rank, found) for rank, found in seen if (found.stack, found.direction) == key[:2]]
     count = max(Counter(rank for rank, _ in passes).values())
@@ -257,7 +244,7 @@ def _waits(key: tuple[str, str, str], delays: list[Delay], opening_ns: Counter[t
             stragglers.append(_straggler(rank, charge, taken[rank]))
     return Waits(
         ranks,
-        [groups[group] for group in sorted(groups, key=lambda group: (len(group), group[1] - group[0], group))],
+        list(dict.fromkeys(delay.group for delay in delays)),
         *key,
         count,
         max(taken.values()),

@@ -94,21 +94,20 @@ class RankWords:
         if stragglers := compared.stragglers():
             worst = next((pair for pair in stragglers if pair[1].rank in own), stragglers[0])
             return [self._late(*worst), self._why(*worst)]
-        captures = [capture for capture in compared.captures if len(capture.ranks) > 1]
         if compared.verdict == NONE_LATE:
-            waits, count = compared.waits()[0], sum(len(capture.ranks) for capture in captures)
+            waits, wholes = compared.waits()[0], {tuple(waits.ranks) for waits in compared.waits()}
+            among = f"{'within any group of' if len(wholes) > 1 else 'among'} these {len(set().union(*wholes))} ranks"
             wait = f"{lasting(waits.wait_ns / waits.passes)} in a {_passes(waits)} of {lasting(waits.pass_ns)}"
-            return [Sentence(f"No straggler among these {count} ranks: a rank waits {wait} for whichever comes last.")]
-        reasons = [_why_unknown(capture) for capture in captures if capture.verdict == UNKNOWN]
-        return [Sentence(f"It is not known whether a rank is late: {reason}.") for reason in reasons[:1]]
+            return [Sentence(f"No straggler {among}: a rank waits {wait} for whichever comes last.")]
+        # GPUs that share neither layers nor collectives raise no such question.
+        unknown = [one for one in compared.captures if one.verdict == UNKNOWN and (one.slowest or one.unpaired)]
+        return [Sentence(f"It is not known whether a rank is late: {_why_unknown(one)}.") for one in unknown[:1]]
 
     def _late(self, waits: Waits, straggler: Straggler) -> Sentence:
-        each_ns = straggler.wait_ns / waits.passes
-        is_one_off = waits.passes > 1 and 2 * straggler.worst_pass_wait_ns > straggler.wait_ns * (1 + 1 / waits.passes)
-        if is_one_off:
+        if _is_one_off(waits, straggler):
             cost = f"{lasting(straggler.worst_pass_wait_ns)} for it in one {_passes(waits)} of {waits.passes}"
         else:
-            cost = f"{lasting(each_ns)} for it in a {_passes(waits)} of {lasting(waits.pass_ns)}"
+            cost = f"{lasting(straggler.wait_ns / waits.passes)} for it in a {_passes(waits)} of {lasting(waits.pass_ns)}"
         last = f"{waits.came_last[straggler.rank]:,} of {counted(straggler.collectives, 'collective')}"
         return Sentence(f"{self._names[straggler.rank]} is late: the others wait {cost}. It comes last to {last}.")
 
@@ -119,15 +118,15 @@ class RankWords:
         wheres += ["outside the layers"] * (NO_LAYER in why.layer_ids)
         where = f", {' and '.join(wheres)}" * bool(wheres)
         names = short_names(extra.kernel for extra in why.extras[:1])
+        extra_ns, is_total = max(why.idle_ns, why.kernels_ns), waits.passes == 1 or _is_one_off(waits, straggler)
+        longer = f"{lasting(extra_ns)} longer" if is_total else f"{lasting(extra_ns / waits.passes)} longer a pass"
         if why.cause == "idle":
             cause = self._causes.get(straggler)
-            more = f"Its GPU idles {lasting(why.idle_ns / waits.passes)} a pass longer"
-            text = f"{more}{where}" + (f", {cause_clause(cause)}." if cause else ".")
+            text = f"Its GPU idles {longer}{where}" + (f", {cause_clause(cause)}." if cause else ".")
         else:
             terms = [_term(extra, names) for extra in why.extras[:_MOST_LINES]]
-            more = f"Its kernels take {lasting(why.kernels_ns / waits.passes)} a pass longer"
-            text = f"{more}{where}" + (f". By operator: {', '.join(terms)}." if terms else ".")
-        text += f" Its worst pass is {place['pass_index']}."
+            text = f"Its kernels take {longer}{where}" + (f". By operator: {', '.join(terms)}." if terms else ".")
+        text += f" It is furthest behind in its pass {place['pass_index']}."
         return Sentence(text, names, pass_index=place["pass_index"], layer_id=place["layer_id"])
 
     def _waiting(self, rank: Rank, waits: Waits, straggler: Straggler) -> Sentence:
@@ -182,7 +181,7 @@ class RankWords:
     def _caveats(self, capture: Capture, *, of_start: bool = True) -> Iterator[Caveat]:
         if len(capture.ranks) > 1 or len(self._compared.captures) == 1:
             yield from (Caveat("missing ranks", _missing(missing)) for missing in capture.missing)
-        if capture.unpaired and len(capture.ranks) > 1:
+        if capture.unpaired:
             yield Caveat(
                 "unpaired",
                 f"collectives of {self._listed(capture.unpaired)} match no other rank's here: their group cannot be "
@@ -198,10 +197,10 @@ class RankWords:
             wait = lasting(capture.opening_wait_ns)
             text = f"the first collective waits up to {wait}, as for another rank's profiler to start."
             yield Caveat("start wait", f"{text} That is in no figure.")
-        for rank, ahead_ns in list(capture.clocks_ns.items())[:1]:
+        for rank, off_ns in list(capture.clocks_ns.items())[:1]:
             yield Caveat(
                 "clocks differ",
-                f"the clock of {self._listed(list(capture.clocks_ns))} is off, by {lasting(abs(ahead_ns))} on "
+                f"the clock of {self._listed(list(capture.clocks_ns))} is off, by {lasting(off_ns)} on "
                 f"{self._names[rank]}. Its collectives match the others', so it is taken to be of this capture.",
             )
 
@@ -240,6 +239,11 @@ class RankWords:
 def listed(names: Sequence[str], most: int = _MOST_NAMES) -> str:
     *first, last = [*names[: most - 1], f"{len(names) - most + 1:,} more"] if len(names) > most else names
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def _is_one_off(waits: Waits, straggler: Straggler) -> bool:
+    """Whether the worst pass holds half of the wait that is beyond its fair share."""
+    return waits.passes > 1 and 2 * straggler.worst_pass_wait_ns > straggler.wait_ns * (1 + 1 / waits.passes)
 
 
 def _waits_for(rank: Rank, straggler: Straggler) -> bool:
