@@ -43,7 +43,7 @@ def test_labels_every_rank_and_finds_the_slow_one(tmp_path):
     assert "Labelled 3 of 3 worker traces" in done.stdout
     assert "config.json: passed over" in done.stdout
     # The other ranks wait in the all-reduce, so their layer takes just as long.
-    assert re.search(r"TP-1 takes [\d.]+x as long as the other ranks in L2 of", done.stdout)
+    assert re.search(r"TP-1 is late.*\nIts kernels take .* in L2\.", done.stdout)
 
 
 @pytest.mark.parametrize(("damaged", "code"), [(False, 3), (True, 2)])
@@ -116,7 +116,10 @@ def test_the_files_named_are_about_the_whole_capture(tmp_path):
     report = json.loads(Path(found["traces"][0]["report"]).read_bytes())
     assert (report["stragglers"], report["capture"]["waits_for"]) == (found["stragglers"], ["rank1.json"])
     late = report["capture"]["late"]
-    assert (late["output_file"], late["pass_index"]) == ("rank1.layers.trace.json", found["stragglers"][0]["pass_index"])
+    assert (late["output_file"], late["pass_index"]) == (
+        "rank1.layers.trace.json",
+        found["stragglers"][0]["pass_index"],
+    )
 
 
 def test_a_report_clears_nobody_where_a_rank_is_missing(tmp_path):
@@ -163,7 +166,11 @@ def test_a_line_gives_a_stack_its_own_time():
         row = {"pid": 0, "stack": name, "direction": "forward"}
         return row | {"first_layer": 0, "last_layer": last_layer, "passes": 1, "methods": ["scopes"]}
 
-    group = stack("Image", 37) | {"phase": "unknown", "step": None, "kinds": [{"median_wall_us": 6000}]}
+    group = stack("Image", 37) | {
+        "phase": "unknown",
+        "step": None,
+        "kinds": [{"kind_name": "dense", "median_wall_us": 6000}],
+    }
     summary = {"stacks": [stack("Text", 11), stack("Image", 37)], "layer_groups": [group], "gpus": [], "caveats": []}
     line = traces_topic([TraceResult("a.json", "checked", summary=summary)], "Labelled", {}, set()).brief[1].text
     assert line == "a.json: L0-L37 of Image, 1 pass by scopes; a layer takes 6.00 ms; 1 more stack"

@@ -89,7 +89,9 @@ def test_who_and_how_long(tmp_path, by):
 
 
 def test_the_operator_the_layers_and_the_pass(tmp_path):
-    ranks = world(late=lambda rank, step, place: 300 * (rank == 2 and place in (2, 4)) + 900 * ((rank, step, place) == (2, 3, 4)))
+    ranks = world(
+        late=lambda rank, step, place: 300 * (rank == 2 and place in (2, 4)) + 900 * ((rank, step, place) == (2, 3, 4))
+    )
     worst = of_ranks(tmp_path, ranks)["stragglers"][0]
     assert [(one["name"], one["kernel"]) for one in worst["operators"]] == [("attention", "flash_attn")]
     assert (worst["layer_ids"], worst["pass_index"], worst["layer_id"], worst["host"]) == ([2, 4], 3, 4, None)
@@ -167,6 +169,12 @@ def test_groups_that_cannot_be_told_blame_nobody(tmp_path):
     """One rank from each of three replicas: the one whose peer is slow has the longest collectives."""
     found = of_ranks(tmp_path, world(2, 3, late=slow(1))[::2])
     assert (found["stragglers"], found["ranks_verdict"], list(found["caveats"])) == ([], "unknown", ["unpaired"])
+
+
+def test_names_alone_do_not_make_short_collectives_a_fault(tmp_path):
+    """TP-0 waits for a rank that is not here. TP-1 is from another job, and does the same work."""
+    found = of_files(tmp_path, {"a-TP-0.json": world(2, late=slow(1, us=30))[0], "a-TP-1.json": world(2, seed=2)[1]})
+    assert (found["stragglers"], found["ranks_verdict"], list(found["caveats"])) == ([], "unknown", ["held up"])
 
 
 def test_a_rank_that_a_missing_one_holds_up_is_not_blamed(tmp_path):

@@ -194,7 +194,10 @@ def _near_offsets_ns(first: _Track, second: _Track, pairs: list[Pair], offset_ns
     yield offset_ns
     if 0 < abs(offset_ns) < _ONE_HOST_NS:  # it may have come from ranks that only happened to keep pace
         yield 0
-    if len(pairs) >= _ENOUGH and abs((found_ns := median_low(_distances_ns(first, second, pairs))) - offset_ns) < _ONE_HOST_NS:
+    if (
+        len(pairs) >= _ENOUGH
+        and abs((found_ns := median_low(_distances_ns(first, second, pairs))) - offset_ns) < _ONE_HOST_NS
+    ):
         yield found_ns
 
 

@@ -21,6 +21,7 @@ _NOTABLE_SHARE = 0.02
 # and causes this many times the usual rank's wait: where ranks take turns, as with unevenly loaded experts, none is to
 # blame. What it causes is no measure of the first: the ranks of one slow host share that between them.
 _NOTABLE_FACTOR = 2
+_EXPLAINED_SHARE = 0.25
 _ABOUT_AS_LONG = 0.8
 _NOTABLE_OPENING_NS = 10**6  # profilers start further apart than this
 
@@ -36,6 +37,11 @@ class Straggler:
     worst_pass_wait_ns: float
     worst_layer_id: int  # of the collective with the longest wait in that pass
     why: Lateness
+
+    @property
+    def is_explained(self) -> bool:
+        """Short collectives alone blame nobody: the others may be waiting for a rank that this one never meets."""
+        return self.why.kernels_ns + self.why.idle_ns >= _EXPLAINED_SHARE * self.wait_ns
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +63,7 @@ class Waits:
     waited_ns: Counter[Rank]
     came_last: Counter[Rank]
     stragglers: list[Straggler]
-    held_up: list[Rank]  # they come late from collectives whose other ranks are not seen
+    held_up: list[Rank]  # they come last, but not by their own doing nor that of a rank that is seen
 
 
 class SlowestRank(NamedTuple):
@@ -242,6 +248,8 @@ def _waits(
             break
         if median_low(waited_ns[way.rank] for way in charge.delays[0].others) - waited_ns[rank] > notable_ns:
             stragglers.append(_straggler(rank, charge, taken[rank]))
+    held_up = [rank for rank, wait_ns in unseen_ns.items() if wait_ns > notable_ns]
+    held_up += [one.rank for one in stragglers if not one.is_explained]
     return Waits(
         ranks,
         list(dict.fromkeys(delay.group for delay in delays)),
@@ -255,8 +263,8 @@ def _waits(
         {rank: charge.wait_ns for rank, charge in charges.items()},
         waited_ns,
         Counter(delay.late.rank for delay in delays if delay.wait_ns),
-        stragglers,
-        [rank for rank, wait_ns in unseen_ns.items() if wait_ns > notable_ns],
+        [one for one in stragglers if one.is_explained],
+        list(dict.fromkeys(held_up)),
     )
 
 

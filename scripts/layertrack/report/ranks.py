@@ -107,7 +107,9 @@ class RankWords:
         if _is_one_off(waits, straggler):
             cost = f"{lasting(straggler.worst_pass_wait_ns)} for it in one {_passes(waits)} of {waits.passes}"
         else:
-            cost = f"{lasting(straggler.wait_ns / waits.passes)} for it in a {_passes(waits)} of {lasting(waits.pass_ns)}"
+            cost = (
+                f"{lasting(straggler.wait_ns / waits.passes)} for it in a {_passes(waits)} of {lasting(waits.pass_ns)}"
+            )
         last = f"{waits.came_last[straggler.rank]:,} of {counted(straggler.collectives, 'collective')}"
         return Sentence(f"{self._names[straggler.rank]} is late: the others wait {cost}. It comes last to {last}.")
 
@@ -126,7 +128,7 @@ class RankWords:
         else:
             terms = [_term(extra, names) for extra in why.extras[:_MOST_LINES]]
             text = f"Its kernels take {longer}{where}" + (f". By operator: {', '.join(terms)}." if terms else ".")
-        text += f" It is furthest behind in its pass {place['pass_index']}."
+        text += f" Its worst is pass {place['pass_index']}."
         return Sentence(text, names, pass_index=place["pass_index"], layer_id=place["layer_id"])
 
     def _waiting(self, rank: Rank, waits: Waits, straggler: Straggler) -> Sentence:
@@ -190,8 +192,8 @@ class RankWords:
         if held_up := list(dict.fromkeys(rank for waits in capture.waits for rank in waits.held_up)):
             yield Caveat(
                 "held up",
-                f"the others wait for {self._listed(held_up)}, but that delay began in an earlier exchange whose late "
-                "rank is not seen, such as a pipeline's hand-over. Nobody is blamed for it.",
+                f"the others seem to wait for {self._listed(held_up)}, but that delay began with a rank that is not "
+                "compared here, as in a pipeline's hand-over. Nobody is blamed for it.",
             )
         if capture.opening_wait_ns and of_start:
             wait = lasting(capture.opening_wait_ns)
