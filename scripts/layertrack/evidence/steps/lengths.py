@@ -26,6 +26,8 @@ _EMBEDS_FIRST = re.compile(rb"[^a]*e")
 # A server with no request to work on waits far longer than a step takes, and than any host takes between two steps.
 _PAUSE_NS, _PAUSE_IN_STEPS = 20_000_000, 5
 _FEWEST_LOST, _LOST_SHARE = 3, 0.02  # of a step's launches; a few calls in any trace launch nothing
+_FRINGE_SHARE = 0.05  # of a step; more is real work whose stage is not known
+_OTHER = bytes([OTHER])
 _LOOK_BACK = 2000  # positions, from a step's start to the last model work before it
 _start_of, _end_of = attrgetter("start_ns"), attrgetter("end_ns")
 
@@ -91,8 +93,22 @@ class _Measurer:
             if not why and places.stop < len(work):
                 last_ns = max(map(_end_of, work[own.start : own.stop])) if ends_early else work[own.stop].start_ns
                 end_ns = min(last_ns, work[own.stop].start_ns)
+            elif len(turns) == 1:
+                own = self._without_fringes(own, stage_of)
             name = turn.annotation.name if turn.annotation else None
             yield Step(own, work[own.start].start_ns, end_ns, why, is_lost, turn.phase, name)
+
+    def _without_fringes(self, places: range, stage_of: bytes) -> range:
+        """A lone step's preparation may have run beside a step that was not captured: the wait after it is not idle."""
+        stages, work = stage_of[places.start : places.stop], self.work
+        first, end = places.stop - len(stages.lstrip(_OTHER)), places.start + len(stages.rstrip(_OTHER))
+        if first >= end:
+            return places
+        light_ns = _FRINGE_SHARE * (work[end - 1].end_ns - work[first].start_ns)
+        before, after = (
+            sum(e.end_ns - e.start_ns for e in part) for part in (work[places.start : first], work[end : places.stop])
+        )
+        return range(first if before < light_ns else places.start, end if after < light_ns else places.stop)
 
     def _first_place(self, turn: Turn) -> int:
         """Work that runs beside the step before, such as this one's preparation, does not end that step."""
@@ -110,7 +126,7 @@ class _Measurer:
 
     def _longest_wait(self, places: range, stage_of: bytes) -> tuple[int, int]:
         """After a step's last work of a known stage: the wait's length, and the place that ends it."""
-        work, known = self.work, len(stage_of[places.start : places.stop].rstrip(bytes([OTHER])))
+        work, known = self.work, len(stage_of[places.start : places.stop].rstrip(_OTHER))
         rest = range(places.start + (known or len(places)), min(places.stop + 1, len(work)))
         return max(((work[at].start_ns - work[at - 1].end_ns, at) for at in rest if at), default=(0, places.stop))
 
