@@ -10,6 +10,8 @@ from support.compared import compare, compared, said
 from support.nested import Kernel, kernel_count, record
 from support.product import label
 from support.timed import LAYER, Model, kernels, run_of, saved
+from synthetic import Capture, generate_ranks, merge
+from synthetic import Model as Network
 
 DECODE = "step[DECODE bs=8]"
 CONTEXT = "execute_8_context_0(sq0sk0)_generation_8(sq8sk{})"
@@ -130,6 +132,24 @@ def test_the_longest_pair_leads_but_any_slower_one_decides(tmp_path):
     assert found["headline"].startswith("Slower: an extend step")
 
 
+@pytest.mark.parametrize("name", ["step[TARGET_VERIFY bs=8]", None])
+def test_steps_with_no_token_count_still_decide_beside_a_prefill(tmp_path, name):
+    model = Model()
+
+    def capture(us):
+        turn = [model.one_pass(lambda _: kernels(flash_fwd=us), name), Kernel("argmax")]
+        return record(model.one_pass(step="step[EXTEND bs=1 toks=64]"), Kernel("argmax"), *turn * 4)
+
+    assert [pair["verdict"] for pair in verdict(tmp_path, capture(50), capture(90))["budgets"]] == ["slower", "same"]
+
+
+def test_a_longer_prompt_of_unstated_length_is_no_loss(tmp_path):
+    base, new = (steps((None, own), *[(None, 1)] * 4) for own in (10, 11.5))
+    found = compared(tmp_path, base, new)
+    assert found["compared"]["verdict"] == "same"
+    assert "not compared" in [caveat["label"] for caveat in found["caveats"]]
+
+
 def test_what_has_no_partner_is_named(tmp_path):
     base = steps((DECODE, 1), ("step[DECODE bs=16]", 1), ("step[EXTEND bs=1]", 1))
     found = compared(tmp_path, base, steps(("step[DECODE bs=32]", 1), (DECODE, 1)))
@@ -193,6 +213,21 @@ def test_few_steps_and_an_unknown_size_are_caveats(tmp_path):
     assert labels(run_of(), run_of(passes=1)) - labels(run(), run()) == {"few steps", "open step", "size unknown"}
 
 
+def test_a_few_very_slow_steps_leave_the_verdict_and_are_a_caveat(tmp_path):
+    found = compared(tmp_path, run(count=7), steps(*[(DECODE, 1), (DECODE, 1), (DECODE, 3)] * 2, (DECODE, 1)))
+    assert (found["compared"]["verdict"], [one["label"] for one in found["caveats"]]) == ("same", ["uneven steps"])
+
+
+def test_each_gpu_of_a_merged_file_gets_its_verdict(tmp_path):
+    base, new = (
+        merge(generate_ranks(Network(depth=6, slow_layer=slow), Capture(passes=("eager",)), ranks=2, slow_rank=1))
+        for slow in (None, 3)
+    )
+    found = verdict(tmp_path, base, new)
+    assert [pair["verdict"] for pair in found["budgets"]] == ["slower", "same"]
+    assert found["causes"][0]["layer_ids"] == [3]
+
+
 def test_the_bases_caveats_and_unlike_work_reach_every_format(tmp_path):
     base = saved(tmp_path, run(count=6), "before.json")
     events = sorted(json.loads(base.read_text())["traceEvents"], key=lambda event: event["ts"])
@@ -237,6 +272,7 @@ def test_a_folder_of_runs_gets_one_table(tmp_path):
     assert [entry["verdict"] for entry in sweep] == ["same", "faster", "slower", "unlike"]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
 def test_a_random_slowdown_is_found(seed):
     assert failures(seed) == []

@@ -19,9 +19,10 @@ from layertrack.view.guides import Guide
 
 IDLE = "idle"
 MODEL_STAGES = ("forward", "verify")  # those whose layers are split into operators
-_NO_STAGE = "other"
+NO_STAGE = "other"
 _MOST_STEPS = 24  # more would not move a figure
 _IN_THE_LAYERS = 0.7  # of a change: with less of it inside guides, no layers are named
+_CLEAR_CHANGE = 0.1  # of a kernel's time
 _LIKE_NAMING = 0.25  # of the layers' time, by which the two runs' unnamed kernels may differ
 Place = tuple[str, int, int]  # a layer: its stage, its stack's depth, and its number
 
@@ -65,6 +66,7 @@ class Cause(NamedTuple):
     times: Times
     launches: tuple[int, int]
     layer_ids: list[int] | None
+    is_clear: bool  # it changed by more than clocks and temperature would explain, in the layers that are named
 
     @property
     def name(self) -> str:
@@ -103,7 +105,7 @@ def tally(cohort: Cohort, spans: list[Span]) -> Tally:
             times_ns[cell] += own_ns
             launches[cell] += 1
         for gap in ledger.gaps(span):
-            stage = ledger.stage_at(gap.place) if gap.end_ns < span.end_ns else _NO_STAGE
+            stage = ledger.stage_at(gap.place) if gap.end_ns < span.end_ns else NO_STAGE
             times_ns[Cell(stage, None, None, places.get(ledger.guide_around(gap)))] += gap.end_ns - gap.start_ns
     return Tally(
         {cell: time_ns / len(middle) for cell, time_ns in times_ns.items()},
@@ -122,7 +124,7 @@ def account(base: Tally, new: Tally) -> Account:
     by_place: defaultdict[tuple[str, str | None], list[Cell]] = defaultdict(list)
     cells = list(dict.fromkeys(cell for side in sides for cell in side.times_ns))
     for cell in cells:
-        by_place[(cell.stage, cell.operator) if cell.name else (_NO_STAGE, IDLE)].append(cell)
+        by_place[(cell.stage, cell.operator) if cell.name else (NO_STAGE, IDLE)].append(cell)
     places = [(*key, _times(own, sides)) for key, own in by_place.items()]
     causes = [_cause(own, sides) for own in _by_cause(cells, sides)]
     return Account(
@@ -144,11 +146,11 @@ def _in_common_terms(base: Tally, new: Tally) -> list[Tally]:
         name: stage
         for own, other in (staged, staged[::-1])
         for stage, name in sorted(own - other, key=str)
-        if name and stage != _NO_STAGE and (_NO_STAGE, name) in other - own
+        if name and stage != NO_STAGE and (NO_STAGE, name) in other - own
     }
 
     def common(cell: Cell) -> Cell:
-        stage = stage_of.get(cell.name or "", _NO_STAGE) if cell.stage == _NO_STAGE else cell.stage
+        stage = stage_of.get(cell.name or "", NO_STAGE) if cell.stage == NO_STAGE else cell.stage
         if cell.place not in places:
             return Cell(stage, cell.name, None, None)
         return cell._replace(stage=stage, operator=cell.operator if has_operators and stage in MODEL_STAGES else None)
@@ -212,4 +214,7 @@ def _cause(cells: list[Cell], sides: list[Tally]) -> Cause:
     before, after = (round(sum(side.launches.get(cell, 0) for cell in cells)) for side in sides)
     layer_ids = noise.layers_behind(stack) if stack else None
     operator = operators[0] if len(operators) == 1 else None
-    return Cause(cells[0].stage, base_names, names, operator, times, (before, after), layer_ids)
+    named = set(layer_ids or ())
+    there = _times([cell for cell in cells if cell.place and cell.place[2] in named], sides) if named else times
+    is_clear = abs(there.gain_ns) > _CLEAR_CHANGE * min(there)
+    return Cause(cells[0].stage, base_names, names, operator, times, (before, after), layer_ids, is_clear)

@@ -13,7 +13,7 @@ from statistics import median
 from typing import NamedTuple
 
 from layertrack.analysis import noise
-from layertrack.analysis.causes import IDLE, Account, Times, account, tally
+from layertrack.analysis.causes import IDLE, NO_STAGE, Account, Cause, Times, account, tally
 from layertrack.analysis.layer_changes import StackChange, stack_changes
 from layertrack.analysis.ledger import Span
 from layertrack.analysis.partners import Partners, partners
@@ -21,8 +21,6 @@ from layertrack.analysis.workload import Cohort, Run, Sample, cohorts_of
 from layertrack.errors import Refusal
 
 UNLIKE, SLOWER, FASTER, SAME = "unlike", "slower", "faster", "same"
-_NO_STAGE = "other"
-_CLEAR_CHANGE = 0.1  # of a kernel's time
 _CLOSING_STAGES = ("sampling", "optimizer")
 
 
@@ -49,6 +47,10 @@ class Pair:
         return self.total.gain_ns / (self.total.base_ns or 1)
 
     @property
+    def mean(self) -> Times:
+        return Times(*(sum(lengths_ns) // len(lengths_ns) for lengths_ns in self.lengths_ns))
+
+    @property
     def time_ns(self) -> int:
         return sum(map(sum, self.lengths_ns))
 
@@ -65,14 +67,12 @@ class Pair:
     @cached_property
     def noise_ns(self) -> float:
         """A step is noisier than its parts. So where a sure change in a part explains the step's, that is sure too."""
-        gain_ns, limits_ns = self.total.gain_ns, []
-        for part_ns, limit_ns in self._parts():
-            limit_ns = max(limit_ns, noise.LEAST_SHARE * min(self.total))
-            if not limits_ns or (abs(part_ns) > limit_ns and 2 * abs(gain_ns - part_ns) < abs(part_ns)):
-                limits_ns.append(limit_ns)
-            if not noise.LEAST_SHARE * min(self.total) < abs(gain_ns) <= min(limits_ns):
-                break
-        return min(limits_ns)
+        gain_ns, least_ns, parts = self.total.gain_ns, noise.LEAST_SHARE * min(self.total), self._parts()
+        _, of_step_ns = next(parts)
+        for part_ns, limit_ns in parts if least_ns < abs(gain_ns) <= of_step_ns else ():
+            if min(abs(part_ns), abs(gain_ns)) > limit_ns and 2 * abs(gain_ns - part_ns) < abs(part_ns):
+                return max(limit_ns, least_ns)
+        return max(of_step_ns, least_ns)
 
     def _parts(self) -> Iterator[tuple[float, float]]:
         """The change and the noise of the step, of its passes, of its kernels, and of those that clearly changed."""
@@ -89,8 +89,7 @@ class Pair:
             yield usual.gain_ns, noise.step_noise_ns(times_ns, expected_ns, self._pairs)
         # Clocks and temperature move all kernels a little, and none a lot.
         waits = {IDLE, *self.base.ledger.communication, *self.new.ledger.communication}
-        own = (cause.times for cause in self.account.causes if cause.name not in waits)
-        clear_ns = sum(times.gain_ns for times in own if abs(times.gain_ns) > _CLEAR_CHANGE * min(times))
+        clear_ns = sum(one.times.gain_ns for one in self.account.causes if one.is_clear and one.name not in waits)
         yield clear_ns, noise.step_noise_ns(computes_ns, by_layers_ns, self._pairs)
 
     @cached_property
@@ -113,6 +112,10 @@ class Pair:
     @cached_property
     def stacks(self) -> list[StackChange]:
         return stack_changes(self.base, self.new)
+
+    def stands_out(self, cause: Cause) -> bool:
+        """Even where the step as a whole is within the noise."""
+        return abs(cause.times.gain_ns) > (noise.LEAST_SHARE * min(self.total) if cause.is_clear else self.noise_ns)
 
     def _sides(self) -> Iterator[tuple[Cohort, list[Span]]]:
         return zip((self.base, self.new), self.extent.spans, strict=True)
@@ -209,7 +212,7 @@ def _staged_places(cohort: Cohort, sample: Sample) -> dict[str, list[int]]:
     places: dict[str, list[int]] = {}
     for at in sample.step.places:
         places.setdefault(cohort.ledger.stage_at(at), []).append(at)
-    places.pop(_NO_STAGE, None)
+    places.pop(NO_STAGE, None)
     return places
 
 

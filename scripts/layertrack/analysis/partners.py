@@ -18,8 +18,10 @@ from layertrack.trace.index import RowId
 
 _MOST_TRIED = 16  # cohorts of a GPU, the longest first, that may take a partner of another or no stated size
 _LIKE_KERNELS = 0.5  # of two cohorts' kernel names
-_SAME_SCALE = log(1.25)  # one change makes long and short steps slower by about the same factor
+# One change moves most kernels of long and short steps by about the same factor. More than that may be another size.
+_ONE_FACTOR, _SAME_SCALE, _NEAR_SCALE = log(1.25), log(1.07), log(1.5)
 _ENOUGH_STEPS = 3
+_TAKES_IN_REQUESTS = ("prefill", "mixed")  # the batch of such a step says nothing of its length
 
 
 class Difference(NamedTuple):
@@ -36,11 +38,9 @@ class Partners(NamedTuple):
     @property
     def is_sized(self) -> bool:
         """Both runs tell the size of this work, and in the same terms."""
-        base, new = self.base, self.new
-        is_stated = (
-            base.load.batch and new.load.batch and (base.phase == "decode" or (base.load.tokens and new.load.tokens))
-        )
-        return bool(is_stated or (base.load.rows and new.load.rows))
+        base, new = self.base.load, self.new.load
+        is_stated = base.batch and new.batch and base.phase not in _TAKES_IN_REQUESTS
+        return bool(is_stated or (base.tokens and new.tokens) or (base.rows and new.rows))
 
 
 def partners(base: list[Cohort], new: list[Cohort]) -> tuple[list[Partners], list[Cohort]]:
@@ -66,15 +66,18 @@ def _on_one_gpu(base: list[Cohort], new: list[Cohort]) -> list[Partners]:
     by_size = defaultdict(list)
     for cohort in base:
         by_size[cohort.load].append(cohort)
-    equal = [_pair(own, cohort) for cohort in new if cohort.is_sized for own in by_size[cohort.load][:_MOST_TRIED]]
+    equal = [_pair(own, cohort) for cohort in new for own in by_size[cohort.load][:_MOST_TRIED]]
     tried = [_pair(*cohorts) for cohorts in product(base[:_MOST_TRIED], new[:_MOST_TRIED]) if _run_one_stack(*cohorts)]
     taken: set[int] = set()
     sized = [pair for pair in (*equal, *tried) if pair.is_sized and not pair.differences and _run_one_stack(*pair[:2])]
     found = list(_free(sorted(sized, key=_most_steps), taken))
     unsized = [pair for pair in tried if not (pair.is_sized or pair.differences)]
-    if not found:  # beside work that is known to be alike, a guess must not decide the verdict
-        for phase in dict.fromkeys(pair.new.load.phase for pair in unsized):
-            found += _by_scale([p for p in unsized if p.new.load.phase == phase and _is_free(p, taken)], taken)
+    phases = dict.fromkeys(pair.new.load.phase for pair in unsized)
+    for phase in sorted(phases, key=_TAKES_IN_REQUESTS.__contains__):
+        # Beside better pairs, prompts of unknown length must not decide the verdict.
+        if not (found and phase in _TAKES_IN_REQUESTS):
+            own = (pair for pair in unsized if pair.new.load.phase == phase and _is_free(pair, taken))
+            found += _by_scale([pair for pair in own if not found or pair.base.load.phase == phase], taken)
     for pair in sorted(tried, key=lambda pair: (_differs_in(pair, "phase"), len(pair.differences), _most_time(pair))):
         is_new = not any(one.new.load.phase == pair.new.load.phase for one in found)
         if not found or (is_new and pair.new.load.phase and pair.base.load.phase == pair.new.load.phase):
@@ -88,6 +91,8 @@ def _pair(base: Cohort, new: Cohort) -> Partners:
         for what, before, after in zip(Load._fields, base.load, new.load, strict=True)
         if before != after and None not in (before, after)
     ]
+    if found and found[0].what == "phase":
+        return Partners(base, new, found[:1])  # all else follows from that
     if base.weights and new.weights and base.weights.isdisjoint(new.weights):
         found.append(Difference("weights", *("{} x {}".format(*max(own.weights)) for own in (base, new))))
     first, second = base.contexts, new.contexts
@@ -139,9 +144,9 @@ def _by_scale(pairs: list[Partners], taken: set[int]) -> list[Partners]:
         return []
     base_ids, new_ids = (sorted(set(side), key=lambda at: times_ns[at].total()) for side in zip(*scales, strict=True))
     in_order = [scales[key] for key in zip(base_ids, new_ids, strict=False) if key in scales]
-    is_one_factor = len(base_ids) == len(new_ids) == len(in_order) and max(in_order) - min(in_order) <= _SAME_SCALE
-    usual = fmean(in_order) if is_one_factor else min(scales.values(), key=abs)
-    if not is_one_factor and abs(usual) > 2 * _SAME_SCALE:
+    is_one_factor = len(base_ids) == len(new_ids) == len(in_order) and max(in_order) - min(in_order) <= _ONE_FACTOR
+    usual = min(in_order if is_one_factor else scales.values(), key=abs)
+    if not is_one_factor and abs(usual) > _NEAR_SCALE:
         return []  # steps of several sizes, and none near another's
     distances = [(abs(scales[id(pair.base), id(pair.new)] - usual), at) for at, pair in enumerate(pairs)]
     return list(_free((pairs[at] for distance, at in sorted(distances) if distance <= _SAME_SCALE), taken))

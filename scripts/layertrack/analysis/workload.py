@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from layertrack.analysis.budget import LikeSteps
 from layertrack.analysis.figures import Figures, Group
-from layertrack.analysis.groups import Size
 from layertrack.analysis.ledger import Ledger
 from layertrack.analysis.measure import Measured
 from layertrack.evidence.model import UNKNOWN_PHASE, Pass
@@ -83,10 +82,6 @@ class Cohort(NamedTuple):
     def phase(self) -> str:
         """In the run's own word."""
         return self.samples[0].step.phase
-
-    @property
-    def is_sized(self) -> bool:
-        return bool(self.load.rows or Size(self.load.batch, self.load.tokens).settles(self.phase))
 
     @property
     def contexts(self) -> list[int]:

@@ -23,7 +23,7 @@ def sweep_topic(results: Sequence[TraceResult], noun: str) -> tuple[Topic, int]:
     compared = [result.summary["compared"] for result in workers if result.summary]
     counts = Counter(entry["verdict"] or entry["status"] for entry in entries)
     verdict = next((one for one in (SLOWER, FASTER, SAME) if one in counts), UNLIKE)
-    bases = list(dict.fromkeys(one["base_file"] for one in compared))
+    bases = list(dict.fromkeys(Path(one["base_file"]).name for one in compared))
     against = bases[0] if len(bases) == 1 else "the base"
     tally = ", ".join(f"{count:,} {word}" for word, count in counts.most_common())
     lead = [Sentence(f"{counted(len(entries), noun)} against {against}: {tally}.")]
@@ -68,7 +68,11 @@ def _caveats(results: list[TraceResult], noun: str) -> Iterator[Caveat]:
         for caveat in result.summary["caveats"] if result.summary else ():
             names[caveat["label"], caveat["text"]].append(result.name)
     for (label, text), own in names.items():
-        about = f"every {noun}" if len(own) == len(results) > 1 else ", ".join(own)
+        about = (
+            f"every compared {noun}"
+            if len(own) == sum(bool(result.summary) for result in results) > 1
+            else ", ".join(own)
+        )
         yield Caveat(label, f"for {about}, {text}")
 
 

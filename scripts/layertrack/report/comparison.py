@@ -80,8 +80,8 @@ def _kind_line(kind: KindChange, stack: StackChange, pair: Pair) -> str:
 
 def _has_causes(pair: Pair) -> bool:
     """Where nothing moved, the causes would be a list of noise."""
-    moved_ns = max(abs(pair.account.causes[0].times.gain_ns), pair.account.added_ns, pair.account.removed_ns)
-    return pair.is_significant or moved_ns > pair.noise_ns
+    swapped_ns = max(pair.account.added_ns, pair.account.removed_ns)
+    return pair.is_significant or pair.stands_out(pair.account.causes[0]) or swapped_ns > pair.noise_ns
 
 
 def _in_brief(pair: Pair) -> Iterator[Block]:

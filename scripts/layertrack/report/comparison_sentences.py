@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from layertrack.analysis.causes import IDLE, MODEL_STAGES, Cause, Times
+from layertrack.analysis.causes import IDLE, MODEL_STAGES, NO_STAGE, Cause, Times
 from layertrack.analysis.comparison import SAME, UNLIKE, Comparison, Pair
 from layertrack.analysis.layer_changes import KindChange, StackChange
 from layertrack.analysis.operators import OTHER
@@ -28,6 +28,7 @@ _MOST_NAMED, _MOST_LISTED = 4, 6
 _WORTH_NAMING = 0.1  # of the largest change
 _LARGE_CAUSE = 0.25  # of the change
 _FEW_STEPS = 3
+_UNEVEN = 0.05  # of a step, by which the mean changes otherwise than the median
 _SAME_CONTEXT = 0.02
 _MUCH_LEFT_OUT = 0.2  # of a run's time
 
@@ -118,9 +119,12 @@ def verdict_text(pair: Pair) -> str:
 def place_names(pair: Pair) -> Iterator[tuple[str, Times]]:
     """Operators in the model's layers, and elsewhere stages. The largest change comes first."""
     split = {stage for stage, operator, _ in pair.account.places if operator and stage in MODEL_STAGES}
+    is_whole = not any(stack.layers_left for stack in pair.stacks if stack.group.first.direction == "forward")
     for stage, operator, times in pair.account.places:
-        if operator is None:
-            yield "work of no stage" if stage == OTHER else f"the rest of {stage}" if stage in split else stage, times
+        if operator is None and stage in split:
+            yield f"{stage} outside the layers" if is_whole else f"the rest of {stage}", times
+        elif operator is None:
+            yield "work of no stage" if stage == NO_STAGE else stage, times
         else:
             name = "other kernels in the layers" if operator == OTHER else operator.replace("_", " ")
             yield name + f" in {stage}" * (len(split) > 1 and operator != IDLE), times
@@ -155,10 +159,10 @@ def cause_text(cause: Cause, names: Names) -> str:
 
 def _largest_cause(pair: Pair) -> Iterator[Sentence]:
     cause = pair.account.causes[0]
-    least_ns = pair.noise_ns if pair.verdict == SAME else _LARGE_CAUSE * abs(pair.total.gain_ns)
-    if pair.verdict != UNLIKE and abs(cause.times.gain_ns) > least_ns:
+    is_large = abs(cause.times.gain_ns) > _LARGE_CAUSE * abs(pair.total.gain_ns)
+    if pair.verdict != UNLIKE and (pair.stands_out(cause) if pair.verdict == SAME else is_large):
         names, layer_ids = cause_names([cause]), cause.layer_ids
-        where = f" in {ranges(layer_ids)}" if layer_ids else f" in {cause.stage}" * (cause.stage != OTHER)
+        where = f" in {ranges(layer_ids)}" if layer_ids else f" in {cause.stage}" * (cause.stage != NO_STAGE)
         text = f"The largest single change is {gained(cause.times.gain_ns)}{where}: {cause_text(cause, names)}."
         yield Sentence(text, names, layer_id=layer_ids[0] if layer_ids else None)
 
@@ -233,10 +237,12 @@ def caveats(comparison: Comparison) -> Iterator[Caveat]:
         if (fewest := min(map(len, pair.lengths_ns))) < _FEW_STEPS:
             text = f"a run has only {counted(fewest, 'such step')}, so the noise is an estimate. Repeat a small change."
             yield Caveat("few steps", text)
+        if abs(pair.mean.gain_ns - pair.total.gain_ns) > max(_UNEVEN * pair.total.base_ns, pair.noise_ns):
+            yield Caveat("uneven steps", f"the verdict is the median step's, but the mean goes {from_to(pair.mean)}.")
         if (stages := pair.extent.stages) is not None:
-            first, last = (stages[0], stages[-1]) if stages else ("its own work",) * 2
-            span = f"from the start of {first} to the end of {'the layers' if pair.extent.ends_with_layers else last}"
-            yield Caveat("open step", f"a capture does not show its step's end, so both steps are measured {span}.")
+            span = " to ".join(dict.fromkeys([*stages[:1], *stages[-1:]])) or "their own work"
+            span += ", up to the last layer" * pair.extent.ends_with_layers
+            yield Caveat("open step", f"a capture does not show its step's end, so both steps count only {span}.")
     for side, run in (("before", comparison.base), ("after", comparison.new)):
         lone_ns = sum(cohort.time_ns for cohort in comparison.lone if cohort.run is run)
         paired_ns = sum(one.time_ns for pair in comparison.pairs for one in (pair.base, pair.new) if one.run is run)

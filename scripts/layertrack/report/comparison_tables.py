@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from layertrack.analysis.causes import Cause, Times, summed
+from layertrack.analysis.causes import IDLE, Cause, Times, summed
 from layertrack.analysis.comparison import Pair
 from layertrack.analysis.layer_changes import Change, KindChange
 from layertrack.analysis.parts import UNKNOWN
@@ -38,15 +38,23 @@ def _table(heading: str, rows: list[Row]) -> Table:
 
 def verdict_table(pairs: list[Pair]) -> Table:
     rows = [
-        [said.pair_title(pair), *map(_steps, pair.lengths_ns, pair.total), f"{pair.share:+.1%}", pair.verdict]
+        [
+            said.pair_title(pair),
+            " / ".join(f"{len(lengths_ns):,}" for lengths_ns in pair.lengths_ns),
+            *map(_with_range, pair.total, pair.lengths_ns),
+            f"{pair.share:+.1%}",
+            pair.verdict,
+        ]
         for pair in pairs
     ]
-    return Table(("work", *_FIGURES, "verdict"), "<<<><", rows)
+    return Table(("work", "steps", *_FIGURES, "verdict"), "<><<><", rows)
 
 
-def _steps(lengths_ns: list[int], median_ns: int) -> str:
-    spread = f", {lasting(lengths_ns[0])} to {lasting(lengths_ns[-1])}" * (len(lengths_ns) > 1)
-    return f"{lasting(median_ns)} ({counted(len(lengths_ns), 'step')}{spread})"
+def _with_range(median_ns: int, lengths_ns: list[int]) -> str:
+    """77.01 ms (76.94-80.79)"""
+    usual = lasting(median_ns)
+    low, high = (lasting(lengths_ns[at]).removesuffix(usual[usual.index(" ") :]) for at in (0, -1))
+    return usual + f" ({low}-{high})" * (len(lengths_ns) > 1)
 
 
 def stage_rows(pair: Pair) -> list[Row]:
@@ -58,9 +66,9 @@ def stage_table(pair: Pair) -> Table:
 
 
 def operator_rows(pair: Pair) -> list[Row]:
-    """None if nothing names the layers' operators: the stages then say it all."""
+    """Empty if nothing names the layers' operators: the stages then say it all."""
     rows = [Row(*place) for place in said.place_names(pair)]
-    if all(operator in (None, "idle") for _, operator, _ in pair.account.places):
+    if all(operator in (None, IDLE) for _, operator, _ in pair.account.places):
         return []
     rows = [row for row in rows[:_MOST_PLACES] if abs(row.times.gain_ns) > _WORTH_A_ROW * abs(rows[0].times.gain_ns)]
     return [*rows, Row(REST, pair.total.without(row.times for row in rows)), Row("step", pair.total)]
