@@ -269,6 +269,11 @@ def test_a_head_that_outweighs_the_blocks_does_not_make_their_experts_the_layers
     ]
 
 
+def test_two_micro_batches_through_two_layers_make_no_pass(tmp_path):
+    first, second = blocks(2)
+    assert "twice in a row" in labelled(tmp_path, record(causal_lm(first, first, second, second))).refusal
+
+
 def conv_block(class_name="Unit"):
     return module(class_name, module("Conv2d", "conv"), module("BatchNorm2d", "batch_norm"), "relu")
 

@@ -7,7 +7,8 @@ from statistics import median
 
 from layertrack.evidence.host import HostThread, instance_of, launches_between
 from layertrack.evidence.judge import Shown
-from layertrack.evidence.scopes.run import SCOPES_MISSING
+from layertrack.evidence.scopes.blocks import identities
+from layertrack.evidence.scopes.run import SCOPES_MISSING, TWICE
 from layertrack.evidence.scopes.tree import Node, Siblings
 from layertrack.trace.index import Scope
 
@@ -18,8 +19,15 @@ def ends_of(siblings: Siblings, host: HostThread) -> Shown:
     return Shown(
         _start_is_shown(siblings, parts, host) and not _lost_its_first_blocks(siblings, host),
         _end_is_shown(siblings, parts, host),
+        mixed=TWICE if _repeats_the_block_before(siblings) else None,
         lost=SCOPES_MISSING if any(_follows_a_lost_instance(block, host) for block in siblings.blocks[1:]) else None,
     )
+
+
+def _repeats_the_block_before(siblings: Siblings) -> bool:
+    """In Layer_0 Layer_0 Layer_1 Layer_1, the middle two look like a pass."""
+    previous, is_direct = siblings.previous, not any(node.weight for node in siblings.before)
+    return bool(previous and is_direct and len(set(identities([previous, siblings.blocks[0]]))) == 1)
 
 
 def _follows_a_lost_instance(block: Node, host: HostThread) -> bool:

@@ -15,7 +15,7 @@ from layertrack.evidence.host import HostThread, launches_between, outermost
 from layertrack.evidence.judge import Fault, Shown
 from layertrack.evidence.pipeline import is_transfer
 from layertrack.evidence.scopes.open_annotations import closed_annotations
-from layertrack.evidence.scopes.run import SCOPES_MISSING, Block, ScopedRun
+from layertrack.evidence.scopes.run import SCOPES_MISSING, TWICE, Block, ScopedRun
 from layertrack.evidence.step_names import step_phase
 from layertrack.trace.index import MODULE_PREFIX, Scope
 
@@ -27,7 +27,6 @@ _ANY_NUMBER = re.compile(r"(\D*?)\W?(\d{1,5})(?!\d)")
 # FSDP::post_backward_reduce (layers.3), FSDP::all_gather (layers.4)
 _NOT_THE_FORWARD = re.compile(r"(?i)backward|bwd|prefetch|^FSDP::(?!p\w+_forward)")
 _COUNTS_DOWN = Fault("its layers count down, as in a backward pass")
-_TWICE = Fault("a layer's scope comes twice in a row, as when two micro-batches are interleaved", Remedy.ONE_BATCH)
 _SEVERAL_LAYERS = Fault("its annotations name several layers at once", Remedy.DEPTH)
 # FSDP::pre_forward (layers.2, layers.3), layers.2-3, layers[2:4]
 _FURTHER_NUMBER = re.compile(r"[-:]\d|,\s*[\w.\[]*\d")
@@ -169,7 +168,7 @@ def _shown(layers: list[_Numbered], passes: list[list[_Numbered]], host: HostThr
         not (host.is_cut(last) or (layers is passes[-1] and _lacks_parts(layers, passes, -1)) or may_go_on),
     )
     if any(layer.runs_twice() for layer in layers):
-        shown.mixed = _TWICE
+        shown.mixed = TWICE
     elif layers[-1].number - layers[0].number >= len(layers):
         shown.lost = SCOPES_MISSING
         if any(_names_several(scope.name) for layer in layers for scope in layer.scopes):

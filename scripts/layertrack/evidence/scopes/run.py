@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from layertrack.evidence.advice import Remedy
 from layertrack.evidence.host import HostThread, launches_between
 from layertrack.evidence.judge import Fault, Shown, judge
 from layertrack.trace.index import Launch
 
+TWICE = Fault("a layer's scope comes twice in a row, as when two micro-batches are interleaved", Remedy.ONE_BATCH)
 SCOPES_MISSING = Fault(
     "some of its layers' scopes are missing",
     "If records were lost, capture again. If this rank runs several chunks of the model, "
