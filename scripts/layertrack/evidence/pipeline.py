@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.model import Pass
-from layertrack.evidence.names import is_communication, is_embedding
+from layertrack.evidence.names import Sign, is_communication, is_embedding, signs_of
 from layertrack.trace.index import GpuEvent, RowId, TraceIndex
 
 # Anywhere else, pp2 or pp512 is the user's own: a parallel size or a prompt length.
@@ -32,8 +32,6 @@ _STAGE_TAG = re.compile(
 )
 _PIPELINE_GROUPS = ("PIPELINE_MODEL_PARALLEL_GROUP", "mesh_pp")
 _RECEIVE = re.compile(r"(?i)recv|receive")
-# A convolution cuts an image or a sound into patches: sm80_xmma_fprop_implicit_gemm, cudnn_convolution
-_MAKES_PATCHES = re.compile(r"(?i)(?<!causal_)conv(?!ert|ers)|im2col|fprop|igemm_fwd")
 _LEAD_EVENTS = 64
 _AKIN_SHARE = 0.5  # of their kernel names, which two chunks of one model share
 _HANDOVER_NS = 10_000  # work that waits for a transfer starts this soon after it
@@ -161,9 +159,10 @@ def _spans_the_world(found: Pass, index: TraceIndex) -> bool:
 
 
 def _follows_the_input(found: Pass, index: TraceIndex) -> bool:
+    """A model opens with a look-up, or with a convolution that cuts an image or a sound into patches."""
     lead = {event.name for event in (*_lead(found, index), *found.layers[0].work)}
     lead -= {event.name for layer in found.layers[1:] for event in layer.work}
-    return any(is_embedding(name) or _MAKES_PATCHES.search(name) for name in lead)
+    return any(is_embedding(name) or Sign.CONVOLUTION in signs_of(name)[:1] for name in lead)
 
 
 def pipeline_size(index: TraceIndex) -> int:
