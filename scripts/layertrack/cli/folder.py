@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import gc
 import multiprocessing
 import os
 import signal
@@ -56,6 +57,7 @@ def label_folder(options: argparse.Namespace) -> Outcome:
     if folder.exists() and not folder.is_dir():
         raise LayerTrackError(f"{folder} is a file. When --trace is a folder, --output is a folder too.")
     subfolders = [options.trace / own for own in subfolders_with_traces(options.trace)]
+    gc.disable()  # the ranks' collectives are millions of objects that live until exit
     with nullcontext() if options.check else made_folder(folder):
         jobs = [_options_for(path, tag, folder, options) for path, tag in zip(traces, _tags(traces), strict=True)]
         by_name = {done[0].name: done for done in _in_parallel(jobs, beside_later_stage=any(stages))}

@@ -128,7 +128,7 @@ class RankWords:
         else:
             terms = [_term(extra, names) for extra in why.extras[:_MOST_LINES]]
             text = f"Its kernels take {longer}{where}" + (f". By operator: {', '.join(terms)}." if terms else ".")
-        text += f" Its worst is pass {place['pass_index']}."
+        text += f" Its worst is pass {place['pass_index']}." * (len(straggler.rank.passes) > 1)
         return Sentence(text, names, pass_index=place["pass_index"], layer_id=place["layer_id"])
 
     def _waiting(self, rank: Rank, waits: Waits, straggler: Straggler) -> Sentence:
