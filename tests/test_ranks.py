@@ -243,6 +243,11 @@ def test_a_stale_file_is_named_and_not_compared(tmp_path, groups, seed):
     assert found["captures"][0]["missing_ranks"] == [3]
 
 
+def test_a_stale_last_rank_clears_nobody_though_nothing_gives_the_size(tmp_path):
+    ranks = [*world(3, late=slow(2))[:2], shifted(world(3, seed=2)[2], -60e6)]
+    assert of_files(tmp_path, {f"run-TP-{n}.json": own for n, own in enumerate(ranks)})["ranks_verdict"] == "unknown"
+
+
 @pytest.mark.parametrize("late", [None, 1])
 def test_a_send_waits_for_nobody(tmp_path, late):
     def much_less_to_send(ranks):

@@ -40,16 +40,19 @@ class Lateness(NamedTuple):
 
 
 def lateness_of(delays: list[Delay]) -> Lateness:
-    kernels_ns = sum(delay.late.work_ns - fmean(way.work_ns for way in delay.others) for delay in delays)
-    idles_ns = {delay: delay.late.idle_ns - fmean(way.idle_ns for way in delay.others) for delay in delays}
-    idle_ns = sum(idles_ns.values())
+    """The delays are of one group, and one rank is last in all."""
+    lates, others = [delay.late for delay in delays], [way for delay in delays for way in delay.others]
+    peers = len(others) // len(lates)
+    kernels_ns = sum(way.work_ns for way in lates) - sum(way.work_ns for way in others) / peers
+    idle_ns = sum(way.idle_ns for way in lates) - sum(way.idle_ns for way in others) / peers
     longest = nlargest(_MOST_WAITS, delays, key=lambda delay: delay.wait_ns)
     if idle_ns <= kernels_ns:
         return Lateness(kernels_ns, idle_ns, *_extra_work(longest), {})
+    idles_ns = {delay: delay.late.idle_ns - fmean(way.idle_ns for way in delay.others) for delay in longest}
     by_layer_ns: defaultdict[int, float] = defaultdict(float)
     for delay in longest:
         by_layer_ns[delay.late.arrival.layer_id] += idles_ns[delay]
-    idlest = _telling({delay: idles_ns[delay] for delay in longest})
+    idlest = _telling(idles_ns)
     sides = [[delay.late for delay in idlest], [delay.others[0] for delay in idlest]]
     floor_ns = _TELLING_SHARE * sum(way.idle_ns for way in sides[0])
     spans = {
@@ -93,7 +96,6 @@ def _extra_work(delays: list[Delay]) -> tuple[list[Extra], list[int]]:
 
 
 def _peers(delays: list[Delay]) -> list[tuple[float, list[Way]]]:
-    """The delays are of one group, and one rank is last in all."""
     count = min(len(delays[0].others), _MOST_PEERS)
     return [(-1 / count, [delay.others[at] for delay in delays]) for at in range(count)]
 

@@ -21,7 +21,7 @@ _NOTABLE_SHARE = 0.02
 # and causes this many times the usual rank's wait: where ranks take turns, as with unevenly loaded experts, none is to
 # blame. What it causes is no measure of the first: the ranks of one slow host share that between them.
 _NOTABLE_FACTOR = 2
-_EXPLAINED_SHARE = 0.25
+_EXPLAINED_SHARE = 0.25  # of the wait for it, by its own extra work and idle time
 _ABOUT_AS_LONG = 0.8
 _NOTABLE_OPENING_NS = 10**6  # profilers start further apart than this
 
@@ -137,7 +137,8 @@ def _captures(ranks: list[Rank], are_all_read: bool) -> Iterator[Capture]:
     delays = delays_of(met.meetings)
     at_one_time = [(a, b) for a, b in combinations(ranks, 2) if a.origin.gap_ns(b.origin) < CLOCK_SLACK_NS]
     for own in _joined(ranks, [*{delay.group for delay in delays}, *at_one_time]):
-        yield _capture(own, met, [delay for delay in delays if delay.group[0] in own], are_all_read)
+        is_all = are_all_read and len(own) == len(ranks)
+        yield _capture(own, met, [delay for delay in delays if delay.group[0] in own], is_all)
 
 
 def _joined(ranks: list[Rank], groups: Iterable[Sequence[Rank]]) -> list[list[Rank]]:
