@@ -82,8 +82,9 @@ def by_operators(thread: HostThread, backward: list[Span], nodes_ns: list[int]) 
         inside_ns = nodes_ns[bisect_left(nodes_ns, start_ns) : bisect_left(nodes_ns, end_ns)]
         if not inside_ns or owner.forward.scope_names:
             continue
+        # It opens the backward operator, even where its first operators are frozen and so leave no record.
         own, until_ns = owner.kernel_names(), inside_ns[-1] + 1
-        again = Counter(e.name for call in launches_between(thread.thread, inside_ns[0], until_ns) for e in call.work)
+        again = Counter(e.name for call in launches_between(thread.thread, start_ns, until_ns) for e in call.work)
         # No end is kept of the last operator, so it runs for as long as the layers have kernels left.
         layers = max(round(again.total() / own.total()), 1)
         whole = Counter({name: layers * count for name, count in own.items()})
@@ -94,4 +95,4 @@ def by_operators(thread: HostThread, backward: list[Span], nodes_ns: list[int]) 
             again, until_ns = again + names, call.start_ns + 1
         enough = _SAME_SHARE * again.total()
         if sum(again[name] for name in own) >= enough > 0:
-            yield Span(inside_ns[0], until_ns, owner), (again & own).total() >= enough
+            yield Span(start_ns, until_ns, owner), (again & own).total() >= enough
