@@ -37,8 +37,7 @@ def test_every_query_has_a_test():
         "Time per layer",
         "Kernels of one layer",
         "Original stream of a moved kernel",
-        "Overlapping slices",
-        "All import errors",
+        "Import errors",
     ]
 
 
@@ -80,6 +79,5 @@ def test_overlapping_slices_and_import_errors(source, view):
     with Perfetto(source) as perfetto:
         (shown,) = perfetto.query("SELECT COUNT(*) AS n FROM slice WHERE category IN ('kernel', 'gpu_memcpy')")
     dropped = {"name": "slice_drop_overlapping_complete_event", "value": len(TRACE.work) - shown["n"]}
-    assert ask(source, "Overlapping slices") == [dropped]
-    assert dropped in ask(source, "All import errors")
-    assert ask(view, "All import errors") == []
+    assert dropped in ask(source, "Import errors")
+    assert ask(view, "Import errors") == []

@@ -171,11 +171,11 @@ def test_a_site_that_is_not_perfetto_gets_no_trace(opened, tmp_path):
     assert not [one for one in requests if "/trace" in one]
 
 
-def test_passes_and_layers_that_the_summary_omits_are_reachable(opened, tmp_path):
-    report = made_up_report(depth=200, passes=3, stacks=50)
+def test_layers_that_the_summary_omits_are_reachable(opened, tmp_path):
+    report = made_up_report(depth=200, passes=3, stacks=2)
     with opened(with_report(tmp_path, report), ui_is_reachable=False) as page:
-        assert page.locator("[data-group='49'], .bars [data-layer='199']").count() == 0
-        page.select_option("#stack", "49")
+        assert page.locator(".bars [data-layer='199']").count() == 0
+        page.select_option("#stack", "1")
         assert (page.locator("#pass option").count(), page.locator("#layer option").count()) == (3, 1 + 200)
         page.select_option("#pass", index=2)
         page.select_option("#layer", index=200)

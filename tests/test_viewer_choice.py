@@ -58,7 +58,7 @@ def test_a_link_opens_perfetto_on_its_layer_and_every_back_press_does_something(
 
         page.evaluate("history.back()")
         assert_shows(page, "backward", 1, 4)
-        page.evaluate("history.back()")
+        page.evaluate("setTimeout(() => history.back())")
         page.wait_for_url("about:blank")
 
 

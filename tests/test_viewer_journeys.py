@@ -118,7 +118,7 @@ def test_firefox_opens_a_layer_follows_a_click_and_goes_back(ui_url, stand_in_ur
 
         fox.click(".heat [data-pass='1'] [data-layer='4']")
         assert_shows(4)
-        fox.send("Refresh")
+        fox.evaluate("() => void (delete document.body.dataset.state, setTimeout(() => location.reload()))")
         wait_for_perfetto()
         fox.evaluate("() => history.back()")
         assert_shows(1)

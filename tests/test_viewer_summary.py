@@ -110,7 +110,7 @@ def test_a_sentence_leads_to_the_layer_that_it_names_and_a_narrow_axis_stays_leg
     report["notes"] = ["L0-L79 were labelled. See L7 of pass 2, L3, the L2 cache and L80."]
     write_report(shutil.copy(view, tmp_path / "copy.json"), report)
     with shown(tmp_path / "copy.json") as page:
-        page.click(f".answer a:text-is('L{SLOW_LAYER}')")
+        page.click(f".group div > a:text-is('L{SLOW_LAYER}')")
         assert page.inner_text("#selection b").startswith(f"L{SLOW_LAYER} in pass")
         links = page.locator("li", has_text="were labelled").locator("a")
         assert links.all_inner_texts() == ["L7 of pass 2", "L3"]

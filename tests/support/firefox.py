@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from support.browser import PATIENCE_MS
 from support.tools import require
 
-ELEMENT = "element-6066-11e4-a52e-4f735466cecf"  # WebDriver's key for an element's id
+_ELEMENT = "element-6066-11e4-a52e-4f735466cecf"  # WebDriver's key for an element's id
 
 
 def until(condition):
@@ -51,7 +51,7 @@ class Firefox:
 
     def click(self, selector):
         self.send("SwitchToFrame", id=None)
-        self.send("ElementClick", id=self.send("FindElement", using="css selector", value=selector)[ELEMENT])
+        self.send("ElementClick", id=self.send("FindElement", using="css selector", value=selector)[_ELEMENT])
 
 
 @contextlib.contextmanager

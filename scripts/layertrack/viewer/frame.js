@@ -47,7 +47,17 @@ function frameUrl(view) {
   return `${url}&visStart=${start > first ? start : first}&visEnd=${end < last ? end : last}`;
 }
 
-function perfettoAnswers(view) {
+const ping = () => frame.contentWindow.postMessage("PING", "*");
+
+function pong() {
+  return new Promise((resolve) => {
+    addEventListener("message", ({ source, origin, data }) => {
+      if (source === frame.contentWindow && origin === uiOrigin && data === "PONG") resolve();
+    });
+  });
+}
+
+async function perfettoAnswers(view) {
   let answered = false;
   const complain = (cause) => () => {
     if (answered || !byId("problem").hidden) return;
@@ -63,15 +73,10 @@ function perfettoAnswers(view) {
   frame.onload = () => setTimeout(complainOfPage, ANSWER_AFTER_LOAD_MS);
   frame.src = frameUrl(view);
   byId("stage").append(frame);
-  const pinging = setInterval(() => frame.contentWindow.postMessage("PING", "*"), PING_EVERY_MS);
-  return new Promise((resolve) => {
-    addEventListener("message", (event) => {
-      if (event.source !== frame.contentWindow || event.origin !== uiOrigin || event.data !== "PONG") return;
-      answered = true;
-      clearInterval(pinging);
-      resolve();
-    });
-  });
+  const pinging = setInterval(ping, PING_EVERY_MS);
+  await pong();
+  answered = true;
+  clearInterval(pinging);
 }
 
 function userInsists() {
@@ -100,6 +105,7 @@ async function fetchTrace() {
 async function openTrace(view) {
   if (data.damage) await userInsists();
   byId("progress").textContent = "Waiting for Perfetto…";
+  await makeNewEntriesShow();
   await perfettoAnswers(view);
   showProblem("");
   byId("progress").textContent = "Reading the trace…";
