@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from functools import cache, partial
 from itertools import takewhile
 from operator import eq
 from typing import NamedTuple, TypeVar
@@ -80,9 +81,9 @@ class Typical(NamedTuple):
 def typical_layer(rows: list[Measured], splitter: Splitter) -> Typical:
     ranked = _evenly(sorted(rows, key=lambda row: row.time_ns), _MOST_SAMPLES)
     model = usual(ranked)
-    if 2 * len(samples := _fitting(ranked, model.make_up)) < len(ranked):
+    if 2 * len(samples := _fitting(ranked, model)) < len(ranked):
         model = ranked[len(ranked) // 2]  # as where each layer runs another number of experts
-        samples = _fitting(ranked, model.make_up)
+        samples = _fitting(ranked, model)
     trim = (len(samples) + 1) // 4
     middle = samples[trim : len(samples) - trim]
     timings = zip(*(_in_order(_timings(row), order) for row, order in middle), strict=True)
@@ -109,7 +110,31 @@ def typical_layer(rows: list[Measured], splitter: Splitter) -> Typical:
     )
 
 
-def order_in(other: MakeUp, model: MakeUp) -> Order:
+class Matcher:
+    """Finds a model layer's kernels in other layers: by name, and among namesakes by grid."""
+
+    def __init__(self, model: Measured) -> None:
+        self._by_name = cache(partial(_order_by_name, model=model.make_up))
+        self._grids = [event.grid for event in model.events()]
+        namesakes = defaultdict(list)
+        for at, name in enumerate(model.make_up.names):
+            namesakes[name].append(at)
+        self._namesakes = [own for own in namesakes.values() if len({self._grids[at] for at in own}) > 1]
+
+    def order_in(self, row: Measured) -> Order:
+        order = self._by_name(row.make_up)
+        events = row.events() if self._namesakes else []
+        for positions in self._namesakes:
+            places = [place for at in positions if (place := order[at]) is not None]
+            grids, wanted = [events[place].grid for place in places], [self._grids[at] for at in positions]
+            if grids != wanted and sorted(grids) == sorted(wanted):
+                order, by_grid = list(order), sorted(places, key=lambda place: events[place].grid)
+                for at, place in zip(sorted(positions, key=self._grids.__getitem__), by_grid, strict=True):
+                    order[at] = place
+        return order
+
+
+def _order_by_name(other: MakeUp, model: MakeUp) -> Order:
     """Streams may start their kernels in another order, and a compiler may rename them from layer to layer."""
     names, wanted = other.names, model.names
     if other.in_any_order != model.in_any_order and len(names) == len(wanted) <= 2 * sum(map(eq, names, wanted)):
@@ -122,10 +147,10 @@ def order_in(other: MakeUp, model: MakeUp) -> Order:
     return [*head, *range(len(names) - tail, len(names))]
 
 
-def _fitting(rows: list[Measured], model: MakeUp) -> list[tuple[Measured, Order]]:
-    make_ups = {row.make_up for row in rows if len(row.places) == len(model.names)}
-    orders = {make_up: order for make_up in make_ups if None not in (order := order_in(make_up, model))}
-    return [(row, orders[row.make_up]) for row in rows if row.make_up in orders]
+def _fitting(rows: list[Measured], model: Measured) -> list[tuple[Measured, Order]]:
+    matcher = Matcher(model)
+    orders = ((row, matcher.order_in(row)) for row in rows if len(row.places) == len(model.places))
+    return [(row, order) for row, order in orders if None not in order]
 
 
 def _in_order(values: Sequence[Item], order: Order) -> list[Item]:

@@ -12,7 +12,7 @@ from functools import cache
 
 from layertrack.analysis.figures import IN_DOUBT, Figures, Group
 from layertrack.analysis.measure import MakeUp, Measured
-from layertrack.analysis.typical import order_in
+from layertrack.analysis.typical import Matcher
 from layertrack.evidence.model import Pass
 from layertrack.kernel_names import short_name
 from layertrack.report.blocks import Report
@@ -76,7 +76,9 @@ class LayerRows:
         )
 
     def texts(self) -> Iterator[str]:
-        detailed, us, order_of = _passes_with_own_times(self._figures), _Microseconds(), cache(order_in)
+        detailed, us = _passes_with_own_times(self._figures), _Microseconds()
+        kinds = (kind for group in self._figures.groups for kind in group.kinds)
+        matchers = {id(kind): Matcher(kind.typical.model) for kind in kinds}
         around_times, labels = cache(self._around_times), cache(_labels)
         for found, rows in (item for passes in self._figures.rows.values() for item in passes.items()):
             identity, group = _members(self._identities[found]), self._figures.groups[self._identities[found]["group"]]
@@ -85,7 +87,7 @@ class LayerRows:
                 layer, around = guide.layer, around_times(row.make_up)
                 top = [around[name][0] + us[time_ns] + around[name][1] for name, time_ns in longest_kernels(row)]
                 if found in detailed and not layer.doubt and (kind := group.kind_of.get(layer.layer_id)):
-                    own_ns, order = row.own_ns(), order_of(row.make_up, kind.typical.make_up)
+                    own_ns, order = row.own_ns(), matchers[id(kind)].order_in(row)
                     listed = ", ".join(["null" if at is None else us[own_ns[at]] for at in order])
                     other_ns = sum(own_ns) - sum([own_ns[at] for at in order if at is not None])
                     own = f'"own_us": [{listed}], "other_own_us": {us[other_ns]}'
