@@ -10,7 +10,7 @@ from support.compared import compare, compared, said
 from support.nested import Kernel, kernel_count, record
 from support.product import label
 from support.timed import LAYER, Model, kernels, run_of, saved
-from synthetic import Capture, generate_ranks, merge
+from synthetic import Capture, generate, generate_ranks, merge, random_case
 from synthetic import Model as Network
 
 DECODE = "step[DECODE bs=8]"
@@ -226,6 +226,23 @@ def test_each_gpu_of_a_merged_file_gets_its_verdict(tmp_path):
     found = verdict(tmp_path, base, new)
     assert [pair["verdict"] for pair in found["budgets"]] == ["slower", "same"]
     assert found["causes"][0]["layer_ids"] == [3]
+
+
+def test_speculation_is_unlike_work_and_its_first_cause_is_the_draft(tmp_path):
+    base, new = (
+        generate(Network(depth=6), Capture(passes=("graph",) * 3, step_style="sglang", draft_steps=drafts))
+        for drafts in (0, 3)
+    )
+    found = compared(tmp_path, base, new, "--num-layers", 6)["compared"]
+    assert (found["verdict"], found["budgets"][0]["operators"][0]["what"]) == ("unlike", "draft")
+
+
+@pytest.mark.parametrize("seed", [126, 179])
+def test_what_the_captures_edge_left_of_a_step_gets_no_verdict(tmp_path, seed):
+    case = random_case(seed)
+    whole = generate(case.model, case.capture, seed)
+    found = compared(tmp_path, whole, case.trace, "--num-layers", case.model.depth)["compared"]
+    assert found["verdict"] in ("same", "unlike")
 
 
 def test_the_bases_caveats_and_unlike_work_reach_every_format(tmp_path):

@@ -87,7 +87,8 @@ class Account(NamedTuple):
     removed_ns: int
 
 
-def tally(cohort: Cohort, spans: list[Span]) -> Tally:
+def tally(cohort: Cohort, spans: list[Span], renamed: dict[str, str]) -> Tally:
+    """`renamed` gives some stages another name."""
     ranked, trim = sorted(spans, key=cohort.ledger.time_in), (len(spans) + 1) // 4
     middle = ranked[trim : len(ranked) - trim]
     middle = middle[:: -(-len(middle) // _MOST_STEPS)]
@@ -96,7 +97,8 @@ def tally(cohort: Cohort, spans: list[Span]) -> Tally:
     for span in middle:
         operators: dict[int, str] = {}
         places: dict[Guide | None, Place] = {}
-        for at, event, stage, guide, own_ns in ledger.entries(span):
+        for at, event, own_stage, guide, own_ns in ledger.entries(span):
+            stage = renamed.get(own_stage, own_stage)
             if guide and guide not in places and not guide.layer.doubt and (row := run.measured.get(guide)):
                 places[guide] = stage, guide.source.depth, guide.layer.layer_id
                 guides[places[guide]] += 1
@@ -106,7 +108,9 @@ def tally(cohort: Cohort, spans: list[Span]) -> Tally:
             launches[cell] += 1
         for gap in ledger.gaps(span):
             stage = ledger.stage_at(gap.place) if gap.end_ns < span.end_ns else NO_STAGE
-            times_ns[Cell(stage, None, None, places.get(ledger.guide_around(gap)))] += gap.end_ns - gap.start_ns
+            times_ns[Cell(renamed.get(stage, stage), None, None, places.get(ledger.guide_around(gap)))] += (
+                gap.end_ns - gap.start_ns
+            )
     return Tally(
         {cell: time_ns / len(middle) for cell, time_ns in times_ns.items()},
         {cell: count / len(middle) for cell, count in launches.items()},

@@ -107,7 +107,9 @@ class Pair:
 
     @cached_property
     def account(self) -> Account:
-        return account(*map(tally, (self.base, self.new), self.extent.spans))
+        # Where only one run speculates, its verify stage does the other's forward.
+        renamed = {} if all(self.stages.get("verify", [0])) else {"verify": "forward"}
+        return account(*(tally(cohort, spans, renamed) for cohort, spans in self._sides()))
 
     @cached_property
     def stacks(self) -> list[StackChange]:

@@ -13,7 +13,7 @@ from layertrack.analysis.budget import LikeSteps
 from layertrack.analysis.figures import Figures, Group
 from layertrack.analysis.ledger import Ledger
 from layertrack.analysis.measure import Measured
-from layertrack.evidence.model import UNKNOWN_PHASE, Pass
+from layertrack.evidence.model import UNKNOWN_PHASE, LeftOut, Pass
 from layertrack.evidence.steps.timeline import Step
 from layertrack.trace.index import RowId, TraceIndex
 from layertrack.trace.input_dims import Attention, Gemm, InputDims
@@ -29,6 +29,12 @@ class Run:
     name: str
     trace: TraceIndex
     figures: Figures
+    left_out: list[LeftOut]
+
+    @cached_property
+    def names_phases(self) -> bool:
+        """Then a step without one is most likely what the capture's edge left of a step."""
+        return any(like.phase != UNKNOWN_PHASE for like in self.figures.steps)
 
     @cached_property
     def group_of(self) -> dict[Pass, Group]:
@@ -115,15 +121,22 @@ def _each_step(run: Run, like: LikeSteps) -> Iterator[tuple[object, Cohort]]:
     most = max(map(len, mains), default=0)
     for (step, passes), main in zip(steps, mains, strict=True):
         # Without its length or all of its passes, nothing shows that a step is whole.
-        if (most and not main) or (step.end_ns is None and len(main) < max(most, 1)):
+        if (most and not main) or (
+            step.end_ns is None and (len(main) < max(most, 1) or _opens_cut(run, step, main[0]))
+        ):
             continue
         rows, weights, keys = _shapes(main[0], dims) if main else (None, frozenset[tuple[int, int]](), None)
-        phase = None if step.phase == UNKNOWN_PHASE else _SAME_PHASE.get(step.phase, step.phase)
+        phase = _SAME_PHASE.get(step.phase, step.phase) if run.names_phases else None
         load, group = Load(phase, *like.size, rows, most or None), run.group_of[main[0]] if main else None
         # Where no size is stated, the passes' own kernels and times have told long from short.
         mark = None if like.size.settles(like.phase) else group.first if group else like.steps[0].start_ns
         sample = Sample(step, passes, (step.name and step.name.context) or keys)
         yield (ledger.pid, load, weights, mark), Cohort(run, ledger, load, weights, [sample], group)
+
+
+def _opens_cut(run: Run, step: Step, first: Pass) -> bool:
+    ahead = (entry for entry in run.left_out if step.start_ns <= entry.start_ns < first.start_ns)
+    return any((entry.pid, entry.stack) == (first.pid, first.stack) for entry in ahead)
 
 
 def _main_passes(passes: list[Pass]) -> list[Pass]:

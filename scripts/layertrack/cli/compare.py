@@ -28,7 +28,9 @@ def comparison_topic(result: Result, request: Request, options: argparse.Namespa
     with about("--compare", options):
         base = _labelled(options, request.reference)
     names = _names(options.compare, options.trace)
-    comparison = compare(Run(names[0], base.trace, base.figures), Run(names[1], result.trace, result.figures))
+    comparison = compare(
+        *(Run(name, one.trace, one.figures, one.left_out) for name, one in zip(names, (base, result), strict=True))
+    )
     # The trace's own caveats come with its labels. One that holds for both runs is said once.
     own = _caveats(result, options)
     of_base = [Caveat(one.label, f"in the base, {one.text}") for one in _caveats(base, options) if one not in own]

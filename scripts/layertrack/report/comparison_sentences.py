@@ -240,9 +240,11 @@ def caveats(comparison: Comparison) -> Iterator[Caveat]:
         if abs(pair.mean.gain_ns - pair.total.gain_ns) > max(_UNEVEN * pair.total.base_ns, pair.noise_ns):
             yield Caveat("uneven steps", f"the verdict is the median step's, but the mean goes {from_to(pair.mean)}.")
         if (stages := pair.extent.stages) is not None:
-            span = " to ".join(dict.fromkeys([*stages[:1], *stages[-1:]])) or "their own work"
+            span = " and ".join(stages) or "all stages"
             span += ", up to the last layer" * pair.extent.ends_with_layers
-            yield Caveat("open step", f"a capture does not show its step's end, so both steps count only {span}.")
+            yield Caveat(
+                "open step", f"a capture does not show its step's end, so both steps count only their work in {span}."
+            )
     for side, run in (("before", comparison.base), ("after", comparison.new)):
         lone_ns = sum(cohort.time_ns for cohort in comparison.lone if cohort.run is run)
         paired_ns = sum(one.time_ns for pair in comparison.pairs for one in (pair.base, pair.new) if one.run is run)
