@@ -9,11 +9,12 @@ from operator import attrgetter
 
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.model import Findings, Pass
+from layertrack.evidence.names import Sign, signs_of
 from layertrack.trace.index import TraceIndex
 
 _TOWER_CLASS = re.compile(r"(?i)vis(?:ion|ual)|vit(?![a-z])|clip|siglip|image|audio|speech|whisper|encoder")
-# A tower opens with a convolution over patches or frames. Not convert_kernel, moe_dispatch or causal_conv1d.
-_OPENS_A_TOWER = re.compile(r"(?i)(?<!causal_)conv(?!ert|ers)|im2col|vol2col|fprop|(?<!dis)patch|vis(?:ion|ual)")
+# A tower opens with a convolution, or another kernel over patches. Not moe_dispatch.
+_PATCHES = re.compile(r"(?i)(?<!dis)patch|vis(?:ion|ual)")
 # reshape_and_cache_flash_kernel, paged_attention_v1, BatchDecodeWithPagedKVCacheKernel: a tower keeps no cache
 _DECODES = re.compile(r"(?i)kv_?cache|and_cache|paged_?(?:attention|kv)|kv_buffer")
 _LEAD_EVENTS = 64
@@ -64,4 +65,5 @@ def _has_a_sign(found: Pass, index: TraceIndex) -> bool:
     work = next((gpu.work for gpu in index.gpus if gpu.pid == found.pid), [])
     end = bisect_left(work, found.layers[0].end_ns, key=attrgetter("start_ns"))
     lead = {event.name for event in work[max(end - _LEAD_EVENTS - len(found.layers[0].work), 0) : end]}
-    return any(map(_OPENS_A_TOWER.search, lead - {event.name for layer in found.layers[1:] for event in layer.work}))
+    lead -= {event.name for layer in found.layers[1:] for event in layer.work}
+    return any(signs_of(name)[0] is Sign.CONVOLUTION or _PATCHES.search(name) for name in lead)
