@@ -286,6 +286,20 @@ def test_a_wait_that_other_work_hides_costs_nothing(tmp_path):
     assert of_ranks(tmp_path, world(exchange=beside))["ranks_verdict"] == "none"
 
 
+def test_work_beside_a_wait_counts_as_the_waiting_ranks_work(tmp_path):
+    def beside(ranks):
+        """The next 100 us of work run beside the exchange, and so hide that much of the wait."""
+        end = max(rank.now for rank in ranks) + 120
+        for rank in ranks:
+            rank.now += 2
+            rank.launch(GRADIENTS, rank.now, end, stream=20)
+            rank.run("gemm_shared", 100)
+            rank.now = end
+
+    worst = of_ranks(tmp_path, world(late=slow(1), exchange=beside))["stragglers"][0]
+    assert (worst["rank"], worst["extra_kernel_us_per_pass"]) == ("rank1.json", pytest.approx(PASS_US, rel=0.03))
+
+
 def test_a_pattern_names_an_unknown_exchange(tmp_path):
     unknown = of_ranks(tmp_path, world(late=slow(1), exchange="swap_tokens"))
     assert (unknown["ranks_verdict"], "--communication-regex" in unknown["said"]) == ("unknown", True)

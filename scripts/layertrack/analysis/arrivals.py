@@ -40,7 +40,6 @@ class Arrival(NamedTuple):
     end_ns: int
     own_ns: int
     place: int  # in the GPU's work
-    resumes_at: int  # the place of the first work that ends after it
     idle_until_ns: int  # all the GPU's idle time before it
     pass_at: int | None  # in `Rank.passes`; None in a step without labels, or under a guide in doubt
     layer_id: int
@@ -204,15 +203,12 @@ def _arrivals(ledger: Ledger, places: list[int], steps: _Steps) -> Iterator[Arri
     stream_ends_ns: dict[RowId, int] = {}
     for place in places:
         stream_ends_ns.update(map(attrgetter("stream", "end_ns"), work[seen:place]))
-        event, guide, seen, resumes_at = work[place], ledger.guide_of[place], place, place + 1
-        while resumes_at < len(work) and work[resumes_at].end_ns <= event.end_ns:
-            resumes_at += 1
+        event, guide, seen = work[place], ledger.guide_of[place], place
         yield Arrival(
             min(max(event.start_ns, stream_ends_ns.get(event.stream, 0)), event.end_ns),
             event.end_ns,
             ledger.own_ns[place] + ledger.start_waits_ns.get(place, 0),
             place,
-            resumes_at,
             ledger.idle_until(event.start_ns),
             steps.pass_at(place),
             guide.layer.layer_id if guide else NO_LAYER,

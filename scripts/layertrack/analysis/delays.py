@@ -36,7 +36,8 @@ class Way(NamedTuple):
 
     @property
     def places(self) -> slice:
-        return slice(self.rank.arrivals[self.since].resumes_at, self.arrival.place)
+        """With the work that runs beside the last collective: a rank that waits in it gets that done meanwhile."""
+        return slice(self.rank.arrivals[self.since].place, self.arrival.place)
 
     @property
     def work_ns(self) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 from layertrack.analysis.arrivals import Rank
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.report.blocks import Caveat, Report, Sentence, Table, Topic
-from layertrack.report.ranks import listed
+from layertrack.report.ranks import a_or_an, listed
 from layertrack.report.words import counted, lasting
 
 MOST_TRACES = 32
@@ -131,6 +131,4 @@ def _times(group: Report) -> list[str]:
     ]
     phase = f"{group['phase']} " * (group["phase"] != UNKNOWN_PHASE)
     step = [f"a step takes {lasting(1000 * group['step']['total_us'])}"] if group["step"] else []
-    return step + [f"{'an' if phase[:1] in tuple('aeiou') else 'a'} {phase}layer takes {', '.join(times)}"] * bool(
-        times
-    )
+    return step + [f"{a_or_an(phase + 'layer')} takes {', '.join(times)}"] * bool(times)

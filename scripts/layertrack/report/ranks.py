@@ -97,7 +97,7 @@ class RankWords:
         if compared.verdict == NONE_LATE:
             waits, wholes = compared.waits()[0], {tuple(waits.ranks) for waits in compared.waits()}
             among = f"{'within any group of' if len(wholes) > 1 else 'among'} these {len(set().union(*wholes))} ranks"
-            wait = f"{lasting(waits.wait_ns / waits.passes)} in a {_passes(waits)} of {lasting(waits.pass_ns)}"
+            wait = f"{lasting(waits.wait_ns / waits.passes)} in {a_or_an(_passes(waits))} of {lasting(waits.pass_ns)}"
             return [Sentence(f"No straggler {among}: a rank waits {wait} for whichever comes last.")]
         # GPUs that share neither layers nor collectives raise no such question.
         unknown = [one for one in compared.captures if one.verdict == UNKNOWN and (one.slowest or one.unpaired)]
@@ -107,9 +107,8 @@ class RankWords:
         if _is_one_off(waits, straggler):
             cost = f"{lasting(straggler.worst_pass_wait_ns)} for it in one {_passes(waits)} of {waits.passes}"
         else:
-            cost = (
-                f"{lasting(straggler.wait_ns / waits.passes)} for it in a {_passes(waits)} of {lasting(waits.pass_ns)}"
-            )
+            each = lasting(straggler.wait_ns / waits.passes)
+            cost = f"{each} for it in {a_or_an(_passes(waits))} of {lasting(waits.pass_ns)}"
         last = f"{waits.came_last[straggler.rank]:,} of {counted(straggler.collectives, 'collective')}"
         return Sentence(f"{self._names[straggler.rank]} is late: the others wait {cost}. It comes last to {last}.")
 
@@ -133,7 +132,7 @@ class RankWords:
 
     def _waiting(self, rank: Rank, waits: Waits, straggler: Straggler) -> Sentence:
         name, late = self._names[straggler.rank], straggler.rank
-        wait = f"{lasting(straggler.waiters_ns[rank] / waits.passes)} a {_passes(waits)}"
+        wait = f"{lasting(straggler.waiters_ns[rank] / waits.passes)} in {a_or_an(_passes(waits))}"
         whom = name + f" ({late.name})" * (name != late.name)
         cause = "idle time" if straggler.why.cause == "idle" else "its kernels"
         return Sentence(
@@ -241,6 +240,10 @@ class RankWords:
 def listed(names: Sequence[str], most: int = _MOST_NAMES) -> str:
     *first, last = [*names[: most - 1], f"{len(names) - most + 1:,} more"] if len(names) > most else names
     return f"{', '.join(first)} and {last}" if first else last
+
+
+def a_or_an(noun: str) -> str:
+    return f"{'an' if noun[0] in 'aeiou' else 'a'} {noun}"
 
 
 def _is_one_off(waits: Waits, straggler: Straggler) -> bool:
