@@ -71,7 +71,9 @@ def stack_sentence(row: GuideRow, result: Result) -> str:
     place = "the host, in host time" if row.host_thread else f"GPU {row.pid}"
     passes = counted(len(row.passes), f"{first.direction} pass" if has_directions(result.figures) else "pass")
     phases = Counter(found.phase[:40] for found in row.passes if found.phase != UNKNOWN_PHASE)
-    if phases:
+    if list(phases.values()) == [len(row.passes)] and not has_directions(result.figures):
+        passes = counted(len(row.passes), f"{next(iter(phases))} pass")
+    elif phases:
         passes += f" ({', '.join(f'{count} {phase}' for phase, count in phases.most_common(6))})"
     verb, sources = _VERBS.get(result.status, "Labelled"), " and ".join(map(_METHODS.__getitem__, first_by_method(row)))
     return f"{verb} {_layers(row)} on {place}: {passes}{_VERIFICATIONS[verification_of(row)]}, from {sources}."

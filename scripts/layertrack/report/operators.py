@@ -223,6 +223,6 @@ def _looks(room: Headroom, hint: str) -> Iterator[Look]:
     if largest and largest.name != OTHER:
         share = largest.time_ns / room.total_ns
         takes = f"{lasting(largest.time_ns)}, {percent(share)} of {_whole(room)}"
-        said = f"{_name(largest, room)} is the largest operator: {takes}."
+        said = f"the largest operator is {_name(largest, room)}, with {takes}."
         near = " It is already near the GPU's limit." * (largest in room.near_limit)
         yield Look(_UNKNOWN_GAIN * share, Sentence(said + (near or hint)))

@@ -53,7 +53,9 @@ def group_words(group: Group, figures: Figures) -> list[str]:
     first, (batch, tokens) = group.first, group.size
     words = {
         f"GPU {first.pid}": len(figures.coverage) > 1,
-        first.stack[:80]: len({row.passes[0].stack for row in figures.rows}) > 1,
+        (
+            first.stack[:80] if first.stack != "layers" else ranges(sorted(layer.layer_id for layer in first.layers))
+        ): len({row.passes[0].stack for row in figures.rows}) > 1,
         first.direction: has_directions(figures),
         first.phase[:40]: first.phase != UNKNOWN_PHASE,
         f"batch {batch}": batch is not None,
