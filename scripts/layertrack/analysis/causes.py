@@ -22,7 +22,7 @@ MODEL_STAGES = ("forward", "verify")  # those whose layers are split into operat
 NO_STAGE = "other"
 _MOST_STEPS = 24  # more would not move a figure
 _IN_THE_LAYERS = 0.7  # of a change: with less of it inside guides, no layers are named
-_CLEAR_CHANGE = 0.1  # of a kernel's time
+_CLEAR_CHANGE = 0.2  # of a kernel's time; the layers that changed most reach half of this by chance
 _LIKE_NAMING = 0.25  # of the layers' time, by which the two runs' unnamed kernels may differ
 Place = tuple[str, int, int]  # a layer: its stage, its stack's depth, and its number
 
