@@ -302,3 +302,17 @@ def test_json_that_perfetto_may_reject_gets_a_warning_and_its_own_format_none():
     assert "faults in its JSON" in build_page(FIXTURES / "valid" / "bare-quotes.json", UI).notices[0]
     (notice,) = build_page(FIXTURES / "invalid" / "perfetto.pftrace", UI).notices
     assert notice.startswith("No report")
+
+
+def test_a_folder_serves_its_labelled_traces_and_no_other_file(tmp_path):
+    for name in ("rank10.json", "rank2.json", "unlabelled.json"):
+        (tmp_path / name).write_bytes(TRACE.replace(b'"a"', json.dumps(name).encode()))
+    write_report(tmp_path / "rank10.json", made_up_report())
+    write_report(tmp_path / "rank2.json", "cut")
+    with viewer(tmp_path, "--ui-url", UI) as one:
+        first = request(one.port, one.path).read()
+        assert data_of(first)["ranks"] == [["rank2.json", False], ["rank10.json", False]]
+        assert b"cannot be used" in first
+        other = data_of(request(one.port, one.path + "?rank=rank10.json").read())
+        assert b"rank10.json" in request(one.port, one.path + other["traceUrl"]).read()
+        assert request(one.port, one.path + "trace?rank=unlabelled.json").status == 404

@@ -26,6 +26,7 @@ function linkLayers() {
 function passesMeantBy(sentence) {
   const position = sentence.closest("[data-pass]")?.dataset.pass;
   if (position !== undefined) return [data.passes[position]];
+  if (sentence.matches(".answer > :not(:last-child)")) return data.passes; // the answer's group is its last line's
   const group = sentence.closest("[data-group]")?.dataset.group;
   return group === undefined ? data.passes : passesOfGroup(Number(group));
 }
