@@ -21,7 +21,7 @@ function writeAddress(address, isStep) {
 
 // A new entry drops those ahead. With just one ahead, as after a reload, the length would not change, so make it two.
 async function makeNewEntriesShow() {
-  if (performance.getEntriesByType("navigation")[0]?.type === "navigate") return;
+  if (!performance.getEntriesByType("navigation").some(({ type }) => type !== "navigate")) return;
   const held = (heldAddresses = []);
   history.pushState(null, "");
   history.pushState(null, "");
