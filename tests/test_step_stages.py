@@ -176,3 +176,27 @@ def test_a_second_look_finds_each_event_once_across_chunks(tmp_path):
     path.write_bytes(document(*((event % (kind, n, kind * 50)).encode() for n, kind in enumerate(kinds))))
     names = [found["name"] for found in events_holding(read_index(path), b"wanted")]
     assert names == [f'é {{"ph": {number}}}' for number in range(0, 9000, 7)]
+
+
+def test_an_annotation_that_is_repeated_on_each_stream_is_one_step(tmp_path):
+    loop = Loop()
+    for _ in range(3):
+        loop.replay(model(8))
+    kernels = [event for event in loop.events if event["cat"] == "kernel"]
+    loop.events = list(kernels)
+    for first in range(0, len(kernels), 25):  # three streams a pass, one after another
+        for kernel in kernels[first : first + 25]:
+            kernel["tid"] = first % TARGET
+        note = {"cat": "gpu_user_annotation", "name": "step[DECODE bs=2]", "dur": 249}
+        loop.events.append(kernels[first] | note)
+    assert lengths_us(loop.timeline(tmp_path)) == [TARGET * 10] * 2 + [None]
+
+
+def test_a_drafts_module_does_not_claim_the_target_that_follows_it(tmp_path):
+    loop = Loop()
+    for _ in range(2):
+        with loop.scope("nn.Module: DraftModel_0", "python_function"):
+            loop.run(model(1))
+        loop.run(LAYER * 8 + "gemm_head argmax")
+    found = loop.timeline(tmp_path)
+    assert [kernels_by_stage(found, step)["draft"] for step in found.steps] == [DRAFT] * 2

@@ -24,6 +24,7 @@ _MORE_LAYERS = re.compile(rb"[^aLF]*(?:[LF]|a[^aLF]*[aLF])")
 _SAMPLER_OR_BACKWARD_NEXT = re.compile(rb"[^gaLFOAD]*[SB]")
 _EAGER_ATTENTION_REACH = 4  # kernels between two graphs of a piecewise pass
 _FEWEST_LAYERS = 3  # of a replay that is taken for a whole pass with no other sign
+_MOST_IN_A_HEAD = 16  # kernels, with those of the next step's preparation where no name tells them apart
 _start_of = attrgetter("start")
 
 
@@ -61,9 +62,7 @@ class Cutter:
         """A tower may have guides where the main model has none. The tower's passes are then set aside."""
         order, by_name = self._order, defaultdict(list)
         for span, name in self._host.models:
-            if self._marks[span.start] in b"FL" and (
-                _held(passes, span) or b"a" in order.hints[span.start : span.stop]
-            ):
+            if self._marks[span.start] in b"FL" and (_held(passes, span) or order.repeats(span) > 1):
                 by_name[name].append(span)
         replays = [span for span in order.replays if self._is_whole_replay(span)]
         labelled_lengths = {len(span) for span in replays if _held(passes, span) == 1}
@@ -115,6 +114,13 @@ class Cutter:
             # What lies between another stage and the layers, such as a patch embedding, is their model's.
             if is_its or stage < 0 or _MORE_LAYERS.match(marks, stage, span.start):
                 cuts.add(embedding if is_its else span.start)
+        # A head has a few matrix products. More than that, after a known model's end, is another model's work.
+        edges = sorted(cuts)
+        for span in openings:
+            end = order.replay_at(span.stop - 1).stop
+            rest = _UNSETTLED.match(marks, end, edges[min(bisect_left(edges, end), len(edges) - 1)])
+            if rest and sum(map(rest[0].count, b"gaF")) > _MOST_IN_A_HEAD:
+                cuts.add(end)
         return sorted(cuts)
 
     def _trimmed(self, stretch: range) -> tuple[range, bool]:

@@ -175,6 +175,8 @@ class _Measurer:
         order = self.order
         if self.loop.trains and (turn.start < order.first_launched or len(turn.calls) < len(following.calls)):
             return False  # the capture may have missed some micro-batches
+        if self.found.marks[following.start] in b"MA" and self.found.marks[turn.start] not in b"MA":
+            return False  # or the drafts that open a step
         step = annotation_at(self.found.host.profiler_steps, turn.start)
         if turn.annotation or (step and step.positions.start == turn.start) or not turn.calls:
             return True

@@ -9,8 +9,8 @@ from statistics import median
 from layertrack.evidence.steps.calls import Call
 from layertrack.evidence.steps.order import LaunchOrder
 
-# A draft is of use only if it is much cheaper than its target. With no sign of speculation, more is asked.
-_DRAFT_DEPTH, _DRAFT_TIME, _SMALL_MODEL_DEPTH = 0.75, 0.5, 0.34
+# A draft is of use only if it is much cheaper than its target.
+_DRAFT_DEPTH, _DRAFT_TIME = 0.75, 0.5
 _MOST_SAMPLES = 8
 _ACCEPTED_NEXT, _TREE_NEXT, _SAMPLER_NEXT = (re.compile(rb"[^ga]*" + letter) for letter in (b"v", b"t", b"s"))
 _EMBEDS_FIRST = re.compile(rb"[^a]*e")
@@ -34,7 +34,7 @@ def lesser_calls(calls: list[Call], order: LaunchOrder, *, speculates: bool) -> 
     depth = max(map(order.repeats, samples))
     if not speculates:
         sampled = (c for c in rest if _SAMPLER_NEXT.match(hints, hints.rfind(b"g", 0, c.positions.stop) + 1))
-        return known | {call for call in sampled if order.repeats(call.positions) <= _SMALL_MODEL_DEPTH * depth}
+        return known | {call for call in sampled if order.repeats(call.positions) < _DRAFT_DEPTH * depth}
     if annotated and b"d" in hints:  # vLLM annotates each of the target's passes
         return known.union(rest)
     time_ns = median(map(order.time_ns, samples))

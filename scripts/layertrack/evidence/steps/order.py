@@ -26,6 +26,7 @@ _TELLING = (
     ("o", names.OPTIMIZER),
 )
 BEFORE_THE_CAPTURE_NS = -(2**100)
+_MIXER = re.compile(b"a[^g]*")
 _RUN = re.compile(b"\x01+")
 
 
@@ -88,12 +89,11 @@ class LaunchOrder:
         return sum(map(_end_of, events)) - sum(map(_start_of, events))
 
     def repeats(self, span: range) -> int:
-        """How often a layer's kernels recur. This only weighs calls against each other, and numbers no layer."""
+        """How many layers there seem to be. This only weighs calls against each other, and numbers no layer."""
+        if mixers := len(_MIXER.findall(self.hints, span.start, span.stop)):
+            return mixers
         counts = Counter(map(_name_of, self.events[span.start : span.stop]))
-        mixers = [count for name, count in counts.items() if self.names[name] == "a"]
-        return max(mixers, default=0) or median_high(
-            [n for name, n in counts.items() if self.names[name] in "gx"] or [0]
-        )
+        return median_high([count for name, count in counts.items() if self.names[name] in "gx"] or [0])
 
     @cached_property
     def positions(self) -> Sequence[int]:

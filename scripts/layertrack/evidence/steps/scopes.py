@@ -6,14 +6,13 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import cache
-from operator import attrgetter
 from typing import NamedTuple
 
 from layertrack.evidence.host import outermost
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.evidence.step_names import StepName, read_step_name
 from layertrack.evidence.steps.order import LaunchOrder, paint
-from layertrack.trace.index import MODULE_PREFIX, Scope, Thread
+from layertrack.trace.index import MODULE_PREFIX, RowId, Scope, Thread
 
 # A draft runs ahead of the target's pass in SGLang (A), and behind it in vLLM and in SGLang's draft-extend (D).
 # A draft's module (M) does not say which.
@@ -106,15 +105,16 @@ def annotation_at(steps: list[Annotated], position: int) -> Annotated | None:
 
 
 def _on_the_gpu(order: LaunchOrder) -> list[Scope]:
-    """The profiler repeats an annotation on each stream that it touches."""
+    """The profiler repeats an annotation once on each stream that it touches."""
     scopes: list[Scope] = []
-    latest: dict[str, Scope] = {}
-    for event in sorted(order.gpu.others, key=attrgetter("start_ns")):
-        if (same := latest.get(event.name)) and event.start_ns < same.end_ns:
-            same.end_ns = max(same.end_ns, event.end_ns)
-        elif event.category == "annotation":
+    latest: dict[str, tuple[Scope, set[RowId]]] = {}
+    for event in (event for event in order.gpu.others if event.category == "annotation"):
+        if event.name not in latest or event.stream in latest[event.name][1]:
             scopes.append(Scope(event.start_ns, event.end_ns, event.name))
-            latest[event.name] = scopes[-1]
+            latest[event.name] = scopes[-1], set()
+        scope, streams = latest[event.name]
+        scope.end_ns = max(scope.end_ns, event.end_ns)
+        streams.add(event.stream)
     return scopes
 
 
