@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from layertrack.analysis.figures import Figures, Group, Kind
 from layertrack.analysis.headroom import COMMUNICATION, OPERATOR, Headroom, Item, headrooms_of
@@ -12,7 +12,7 @@ from layertrack.analysis.peaks import MEMORY_REACH, Peaks
 from layertrack.analysis.rates import COMPUTE, CONFIG, LENT, RECORDED, Misfit, Operator, Rate, Rates
 from layertrack.analysis.work import Unknown
 from layertrack.report.blocks import Block, Caveat, Heading, Look, Report, Sentence, Table, Topic
-from layertrack.report.words import lasting, percent, us
+from layertrack.report.words import lasting, listed, percent, us
 
 _SOURCES = {RECORDED: "the recorded shapes", LENT: "the reference trace's shapes", CONFIG: "the config"}
 _METHOD = (
@@ -123,21 +123,17 @@ def _footnote(operators: list[Operator], peaks: Peaks) -> Iterator[Sentence]:
     said = []
     if sources:
         each = [source + f" ({', '.join(own)})" * (len(sources) > 1) for source, own in sources.items()]
-        said.append(f"Rates are calculated from {_listed(each)}.")
+        said.append(f"Rates are calculated from {listed(each)}.")
     if any(rate.is_bound for _, rate in rated):
         said.append("The experts' bytes depend on the routing, so only a bound is known.")
     if any(not rate.peak_share for _, rate in rated):
-        flags = _listed(["--peak-tflops", *["--peak-tb-per-s"] * (not peaks.tb_per_s)])
+        flags = listed(["--peak-tflops", *["--peak-tb-per-s"] * (not peaks.tb_per_s)])
         said.append(f"For a share of the peak of {peaks.gpu[:_LONGEST_NAME] or 'this GPU'}, pass {flags}.")
     said += [
-        f"No rate{f' for {_listed(own)}' * (len(reasons) > 1 or bool(rated))}: {why}." for why, own in reasons.items()
+        f"No rate{f' for {listed(own)}' * (len(reasons) > 1 or bool(rated))}: {why}." for why, own in reasons.items()
     ]
     if said:
         yield Sentence(" ".join(said), style="aside")
-
-
-def _listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
 def _operator_line(group: Group, operators: dict[str, list[Operator]]) -> list[Sentence]:
@@ -187,7 +183,7 @@ def _ranking(room: Headroom, peaks: Peaks) -> Iterator[Block]:
         yield Table(("what", "takes", "could save", f"of {_whole(room)}", "reaches"), "<>>><", rows).filled()
     said = []
     if near := room.near_limit[:_MOST_NAMED]:
-        said.append(f"Already near the limit: {_listed([_name(item, room) for item in near])}.")
+        said.append(f"Already near the limit: {listed([_name(item, room) for item in near])}.")
     unranked = [
         f"{_name(item, room)} {percent(item.time_ns / room.total_ns)}"
         for item in room.items

@@ -10,7 +10,7 @@ from layertrack.analysis.figures import Figures
 from layertrack.analysis.idle import BUILT_IN, CALL, FRAME, LATE_HOST, LAUNCH_GAPS, NO_LAUNCH, OVERHEAD, QUEUED, Cause
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.report.blocks import Bar, Block, Caveat, Heading, Look, Report, Sentence, Table, Topic
-from layertrack.report.words import capitalised, counted, lasting, percent, us
+from layertrack.report.words import a_or_an, capitalised, counted, lasting, percent, us
 
 _MOST_SAID, _MOST_CAUSES, _MOST_KEYS = 3, 7, 48
 _WORTH_SAYING = 0.05  # of a step
@@ -110,7 +110,7 @@ def step_sentence(like: LikeSteps, figures: Figures) -> str:
     verb = "takes" if like.is_length_known else "spans"
     exposed = _share(like.communication_ns, like)
     ending = f"; {percent(exposed)} of the step is exposed communication." if exposed >= _WORTH_SAYING else "."
-    return f"{'An' if title[0] in 'aeiou' else 'A'} {title} {verb} {_length(like)}: {', '.join(terms)}{ending}"
+    return f"{capitalised(a_or_an(title))} {verb} {_length(like)}: {', '.join(terms)}{ending}"
 
 
 def cause_name(cause: Cause) -> str:

@@ -1,4 +1,4 @@
-"""Numbers, as people read them."""
+"""Numbers and lists, as people read them."""
 
 from __future__ import annotations
 
@@ -27,6 +27,16 @@ def percent(share: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def listed(names: Sequence[str], most: int = 6) -> str:
+    """a, b and c; or, beyond `most`: a, b and 7 more"""
+    *first, last = [*names[: most - 1], f"{len(names) - most + 1:,} more"] if len(names) > most else names
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def a_or_an(noun: str) -> str:
+    return f"{'an' if noun[:1].lower() in 'aeiou' else 'a'} {noun}"
 
 
 def ranges(layer_ids: Sequence[int]) -> str:
