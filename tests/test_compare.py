@@ -38,7 +38,7 @@ def noisy(seed, extra_us=0, passes=5):
         (
             {"rotary_embedding": [Kernel("fused_rope_store", us=6)], "store_kvcache": None},
             [("rotary_embedding", "fused_rope_store", "replaced"), ("store_kvcache", None, "removed")],
-            "rotary_embedding + store_kvcache -> fused_rope_store",
+            "2 kernels replaced by fused_rope_store",
         ),
         (
             {"gemm_64x16": [Kernel("gemm_64x16", us=20), Kernel("lora_shrink", us=15)]},

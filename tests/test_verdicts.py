@@ -293,3 +293,27 @@ def test_a_folder_of_runs_gets_one_table(tmp_path):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_random_slowdown_is_found(seed):
     assert failures(seed) == []
+
+
+def test_what_slows_many_steps_but_not_the_median_is_slower_by_the_mean(tmp_path):
+    found = verdict(tmp_path, run(count=25), steps(*[(DECODE, 1), (DECODE, 1), (DECODE, 3)] * 8, (DECODE, 1)))
+    layers_us = 8 * sum(LAYER.values())
+    assert (found["verdict"], found["us"] - found["base_us"]) == ("slower", pytest.approx(2 * layers_us / 3, rel=0.01))
+    assert abs(found["causes"][-1]["change_us"]) < 0.05 * layers_us
+
+
+def test_a_stall_in_one_of_two_steps_is_not_the_steps_length_and_the_headline_tells_of_it(tmp_path):
+    found = verdict(tmp_path, run(count=3), steps((DECODE, 1), (DECODE, 9), (DECODE, 1)))
+    assert (found["verdict"], found["us"], "Uneven steps" in found["headline"]) == ("same", found["base_us"], True)
+
+
+@pytest.mark.parametrize("end", ["start", "end"])
+def test_kernels_that_the_capture_missed_around_a_lone_step_are_no_gain(tmp_path, end):
+    ahead = [Kernel("embedding", us=5), Kernel("gemm_patches", us=900), Kernel("gemm_input", us=5)]
+    behind = [Kernel("multi_tensor_apply_adam", us=900)] * 3
+    whole = record(*ahead, Model().one_pass(), *behind)
+    work = [event for event in whole.events if event["cat"] == "kernel"]
+    missed = {event["args"]["correlation"] for event in (work[:2] if end == "start" else work[-2:])}
+    cut = [event for event in whole.events if event.get("args", {}).get("correlation") not in missed]
+    found = verdict(tmp_path, whole, replace(whole, events=cut))
+    assert (found["verdict"], found["us"]) == ("same", found["base_us"])

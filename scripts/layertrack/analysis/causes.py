@@ -1,7 +1,6 @@
 """Assign the change in a step to operators, kernels and idle time, and to the layers in which it happened.
 
-Each run's steps are summed into cells, by stage, kernel, operator and layer. One step would bring its own noise, so a
-cell is the mean over the middle half of the steps.
+Each run's steps are averaged into cells, by stage, kernel, operator and layer.
 """
 
 from __future__ import annotations
@@ -20,7 +19,6 @@ from layertrack.view.guides import Guide
 IDLE = "idle"
 MODEL_STAGES = ("forward", "verify")  # those whose layers are split into operators
 NO_STAGE = "other"
-_MOST_STEPS = 24  # more would not move a figure
 _IN_THE_LAYERS = 0.7  # of a change: with less of it inside guides, no layers are named
 _CLEAR_CHANGE = 0.2  # of a kernel's time; the layers that changed most reach half of this by chance
 _LIKE_NAMING = 0.25  # of the layers' time, by which the two runs' unnamed kernels may differ
@@ -89,12 +87,9 @@ class Account(NamedTuple):
 
 def tally(cohort: Cohort, spans: list[Span], renamed: dict[str, str]) -> Tally:
     """`renamed` gives some stages another name."""
-    ranked, trim = sorted(spans, key=cohort.ledger.time_in), (len(spans) + 1) // 4
-    middle = ranked[trim : len(ranked) - trim]
-    middle = middle[:: -(-len(middle) // _MOST_STEPS)]
     ledger, run = cohort.ledger, cohort.run
     times_ns, launches, guides = Counter[Cell](), Counter[Cell](), Counter[Place]()
-    for span in middle:
+    for span in spans:
         operators: dict[int, str] = {}
         places: dict[Guide | None, Place] = {}
         for at, event, own_stage, guide, own_ns in ledger.entries(span):
@@ -112,9 +107,9 @@ def tally(cohort: Cohort, spans: list[Span], renamed: dict[str, str]) -> Tally:
                 gap.end_ns - gap.start_ns
             )
     return Tally(
-        {cell: time_ns / len(middle) for cell, time_ns in times_ns.items()},
-        {cell: count / len(middle) for cell, count in launches.items()},
-        {place: count / len(middle) for place, count in guides.items()},
+        {cell: time_ns / len(spans) for cell, time_ns in times_ns.items()},
+        {cell: count / len(spans) for cell, count in launches.items()},
+        {place: count / len(spans) for place, count in guides.items()},
     )
 
 

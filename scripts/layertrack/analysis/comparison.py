@@ -1,7 +1,7 @@
 """Whether like work got slower, by the totals of its steps.
 
-workload.py sorts each run's steps by the work that they did, partners.py pairs them, causes.py says where the
-difference lies, and layer_changes.py draws it in a typical layer.
+workload.py sorts each run's steps by the work that they did, partners.py pairs them, extent.py says what to measure of
+them, causes.py where the difference lies, and layer_changes.py draws it in a typical layer.
 """
 
 from __future__ import annotations
@@ -9,46 +9,50 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
+from math import ceil
 from statistics import median
 from typing import NamedTuple
 
 from layertrack.analysis import noise
-from layertrack.analysis.causes import IDLE, NO_STAGE, Account, Cause, Times, account, tally
+from layertrack.analysis.causes import IDLE, Account, Cause, Times, account, tally
+from layertrack.analysis.extent import extent_of
 from layertrack.analysis.layer_changes import StackChange, stack_changes
 from layertrack.analysis.ledger import Span
 from layertrack.analysis.partners import Partners, partners
-from layertrack.analysis.workload import Cohort, Run, Sample, cohorts_of
+from layertrack.analysis.workload import Cohort, Run, cohorts_of
 from layertrack.errors import Refusal
 
 UNLIKE, SLOWER, FASTER, SAME = "unlike", "slower", "faster", "same"
-_CLOSING_STAGES = ("sampling", "optimizer")
-
-
-class Extent(NamedTuple):
-    """What was measured of each step."""
-
-    spans: list[list[Span]]  # of the base and of the new run
-    stages: list[str] | None = None  # where a run has no step of known length: the work of these stages
-    ends_with_layers: bool = False  # the last of these may be cut short, so it counts as far as the last layer
+_UNEVEN = 0.05  # of a step, by which the mean changes otherwise than the median
+_FAR_APART = 1.25  # the longer of the two middle steps over the shorter
+_MOST_TALLIED = 24  # more steps would not move a cause
 
 
 class Pair:
-    """Two cohorts, and how their steps differ."""
+    """Two cohorts, and how their steps differ.
+
+    The median step decides, since any capture may hold a stall. But a median cannot see what slows every third step:
+    where such steps are too many for chance, the mean decides.
+    """
 
     def __init__(self, found: Partners, pairs: int) -> None:
         self.base, self.new, self.differences = found
         self.is_sized, self._pairs = found.is_sized, pairs
-        self.extent = _extent(self.base, self.new)
-        self.lengths_ns = [sorted(map(cohort.ledger.time_in, spans)) for cohort, spans in self._sides()]
-        self.total = _medians(self.lengths_ns)
+        self.extent = extent_of(self.base, self.new)
+        sides = zip((self.base, self.new), self.extent.spans, strict=True)
+        every = [(cohort, sorted(spans, key=cohort.ledger.time_in)) for cohort, spans in sides]
+        usual = [(cohort, _without_slow_half(cohort, spans)) for cohort, spans in every]
+        self.lengths_ns = _lengths_ns(every)
+        self.mean = Times(*(sum(lengths_ns) // len(lengths_ns) for lengths_ns in self.lengths_ns))
+        middle = _medians(_lengths_ns(usual))
+        unseen_ns = abs(self.mean.gain_ns - middle.gain_ns)
+        self.is_uneven = unseen_ns > _UNEVEN * min(middle)
+        self.is_by_mean = self.is_uneven and unseen_ns > noise.mean_noise_ns(self.lengths_ns, pairs)
+        self.total, self._sides = (self.mean, every) if self.is_by_mean else (middle, usual)
 
     @property
     def share(self) -> float:
         return self.total.gain_ns / (self.total.base_ns or 1)
-
-    @property
-    def mean(self) -> Times:
-        return Times(*(sum(lengths_ns) // len(lengths_ns) for lengths_ns in self.lengths_ns))
 
     @property
     def time_ns(self) -> int:
@@ -67,6 +71,8 @@ class Pair:
     @cached_property
     def noise_ns(self) -> float:
         """A step is noisier than its parts. So where a sure change in a part explains the step's, that is sure too."""
+        if self.is_by_mean:
+            return noise.mean_noise_ns(self.lengths_ns, self._pairs)
         gain_ns, least_ns, parts = self.total.gain_ns, noise.LEAST_SHARE * min(self.total), self._parts()
         _, of_step_ns = next(parts)
         for part_ns, limit_ns in parts if least_ns < abs(gain_ns) <= of_step_ns else ():
@@ -76,28 +82,28 @@ class Pair:
 
     def _parts(self) -> Iterator[tuple[float, float]]:
         """The change and the noise of the step, of its passes, of its kernels, and of those that clearly changed."""
-        computes_ns = [list(map(cohort.ledger.compute_ns, spans)) for cohort, spans in self._sides()]
+        computes_ns = [list(map(cohort.ledger.compute_ns, spans)) for cohort, spans in self._sides]
         passes_ns = [
             [time_ns + _idle_in_passes_ns(cohort, span) for time_ns, span in zip(own_ns, spans, strict=True)]
-            for (cohort, spans), own_ns in zip(self._sides(), computes_ns, strict=True)
+            for (cohort, spans), own_ns in zip(self._sides, computes_ns, strict=True)
         ]
         by_layers_ns = noise.spread_by_layers_ns(_layer_gains_ns(self.base, self.new))
         compute = _medians(computes_ns)
-        for times_ns in (self.lengths_ns, passes_ns, computes_ns):
+        for times_ns in (_lengths_ns(self._sides), passes_ns, computes_ns):
             usual = _medians(times_ns)
             expected_ns = noise.expected_spread_ns(min(compute), min(usual.without([compute])), by_layers_ns)
             yield usual.gain_ns, noise.step_noise_ns(times_ns, expected_ns, self._pairs)
-        # Clocks and temperature move all kernels a little, and none a lot.
-        waits = {IDLE, *self.base.ledger.communication, *self.new.ledger.communication}
-        clear_ns = sum(one.times.gain_ns for one in self.account.causes if one.is_clear and one.name not in waits)
+        # By name, so that a kernel which the two runs only put in different stages cancels out.
+        clear = {cause.name for cause in self.account.causes if self._is_clear(cause)}
+        clear_ns = sum(cause.times.gain_ns for cause in self.account.causes if cause.name in clear)
         yield clear_ns, noise.step_noise_ns(computes_ns, by_layers_ns, self._pairs)
 
     @cached_property
     def stages(self) -> dict[str, Times]:
-        """Of the median step, with idle time last."""
+        """Of the step that decides, with idle time last."""
         sides = []
-        for cohort, spans in self._sides():
-            middle = sorted(spans, key=cohort.ledger.time_in)[(len(spans) - 1) // 2 : len(spans) // 2 + 1]
+        for cohort, spans in self._sides:
+            middle = spans if self.is_by_mean else spans[(len(spans) - 1) // 2 : len(spans) // 2 + 1]
             times_ns = Counter[str]()
             for stage in (stage for span in middle for stage in cohort.ledger.stages(span)):
                 times_ns[stage.name] += stage.own_ns // len(middle)
@@ -109,7 +115,8 @@ class Pair:
     def account(self) -> Account:
         # Where only one run speculates, its verify stage does the other's forward.
         renamed = {} if all(self.stages.get("verify", [0])) else {"verify": "forward"}
-        return account(*(tally(cohort, spans, renamed) for cohort, spans in self._sides()))
+        sides = ((cohort, spans if self.is_by_mean else _middle_half(spans)) for cohort, spans in self._sides)
+        return account(*(tally(cohort, spans, renamed) for cohort, spans in sides))
 
     @cached_property
     def stacks(self) -> list[StackChange]:
@@ -117,10 +124,13 @@ class Pair:
 
     def stands_out(self, cause: Cause) -> bool:
         """Even where the step as a whole is within the noise."""
-        return abs(cause.times.gain_ns) > (noise.LEAST_SHARE * min(self.total) if cause.is_clear else self.noise_ns)
+        least_ns = noise.LEAST_SHARE * min(self.total) if self._is_clear(cause) else self.noise_ns
+        return abs(cause.times.gain_ns) > least_ns
 
-    def _sides(self) -> Iterator[tuple[Cohort, list[Span]]]:
-        return zip((self.base, self.new), self.extent.spans, strict=True)
+    def _is_clear(self, cause: Cause) -> bool:
+        """Clocks and temperature move all kernels a little, and none a lot. A wait may move by any amount."""
+        waits = [IDLE], self.base.ledger.communication, self.new.ledger.communication
+        return cause.is_clear and not any(cause.name in names for names in waits)
 
 
 class Comparison(NamedTuple):
@@ -141,6 +151,12 @@ class Comparison(NamedTuple):
         if self.verdict == SLOWER:
             return max(own, key=lambda pair: pair.share)
         return next(iter(own), None)
+
+    def lone_share(self, run: Run) -> float:
+        """Of its steps' time."""
+        lone_ns = sum(cohort.time_ns for cohort in self.lone if cohort.run is run)
+        paired_ns = sum(one.time_ns for pair in self.pairs for one in (pair.base, pair.new) if one.run is run)
+        return lone_ns / (lone_ns + paired_ns or 1)
 
     def fails(self, limit_percent: float) -> bool:
         is_too_slow = any(pair.verdict == SLOWER and 100 * pair.share > limit_percent for pair in self.pairs)
@@ -164,6 +180,23 @@ def _require_one_depth(base: Run, new: Run) -> None:
         )
 
 
+def _without_slow_half(cohort: Cohort, ranked: list[Span]) -> list[Span]:
+    """If one of two steps stalls, their median is a time that no step took. Stalls only add, so the shorter counts."""
+    low, high = (cohort.ledger.time_in(ranked[at]) for at in ((len(ranked) - 1) // 2, len(ranked) // 2))
+    return ranked[: len(ranked) // 2] if high > _FAR_APART * low else ranked
+
+
+def _middle_half(ranked: list[Span]) -> list[Span]:
+    """One step would bring its own noise to every cause."""
+    trim = (len(ranked) + 1) // 4
+    middle = ranked[trim : len(ranked) - trim]
+    return middle[:: ceil(len(middle) / _MOST_TALLIED)]
+
+
+def _lengths_ns(sides: list[tuple[Cohort, list[Span]]]) -> list[list[int]]:
+    return [list(map(cohort.ledger.time_in, spans)) for cohort, spans in sides]
+
+
 def _medians(sides_ns: list[list[int]]) -> Times:
     return Times(*(round(median(times_ns)) for times_ns in sides_ns))
 
@@ -182,54 +215,3 @@ def _layer_gains_ns(base: Cohort, new: Cohort) -> list[float]:
         return []
     before, after = base.main.layers, new.main.layers
     return [after[at][-1].compute_ns() - before[at][-1].compute_ns() for at in after if at in before]
-
-
-def _extent(base: Cohort, new: Cohort) -> Extent:
-    sides = base, new
-    known = [[side.ledger.span_of(s.step) for s in side.samples if s.step.end_ns is not None] for side in sides]
-    if all(known):
-        return Extent(known)
-    # The wait for the next step is unknown, and the capture may have cut this one short.
-    staged = [[_staged_places(side, sample) for sample in side.samples] for side in sides]
-    steps = [places for side in staged for places in side]
-    stages = [stage for stage in steps[0] if all(stage in places for places in steps)]
-    if not stages:
-        return Extent([[side.ledger.span_of(sample.step) for sample in side.samples] for side in sides], [])
-    last = max(stages, key=lambda stage: steps[0][stage][-1])
-    is_cut = last not in _CLOSING_STAGES and _may_be_cut(sides, staged, last)
-    if is_cut and len(stages) > 1:
-        stages.remove(last)
-        is_cut = False
-    spans = [
-        [
-            _span(side, sample, [at for stage in stages for at in places[stage]], ends_with_layers=is_cut)
-            for sample, places in zip(side.samples, own, strict=True)
-        ]
-        for side, own in zip(sides, staged, strict=True)
-    ]
-    return Extent(spans, stages, is_cut)
-
-
-def _staged_places(cohort: Cohort, sample: Sample) -> dict[str, list[int]]:
-    places: dict[str, list[int]] = {}
-    for at in sample.step.places:
-        places.setdefault(cohort.ledger.stage_at(at), []).append(at)
-    places.pop(NO_STAGE, None)
-    return places
-
-
-def _may_be_cut(sides: tuple[Cohort, Cohort], staged: list[list[dict[str, list[int]]]], stage: str) -> bool:
-    """Unless every step goes on after the stage, or runs as many kernels in it as all the others."""
-    are_closed = (
-        sample.step.end_ns is not None or places[stage][-1] < max(own[-1] for own in places.values())
-        for side, steps in zip(sides, staged, strict=True)
-        for sample, places in zip(side.samples, steps, strict=True)
-    )
-    return not all(are_closed) and len({len(places[stage]) for steps in staged for places in steps}) > 1
-
-
-def _span(cohort: Cohort, sample: Sample, places: list[int], *, ends_with_layers: bool) -> Span:
-    events, whole = cohort.ledger.events_at(places), cohort.ledger.span_of(sample.step)
-    ends_ns = [found.end_ns for found in sample.passes if ends_with_layers and found.direction == "forward"]
-    end_ns = max(ends_ns or [event.end_ns for event in events])
-    return Span(min(event.start_ns for event in events), min(end_ns, whole.end_ns))

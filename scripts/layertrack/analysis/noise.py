@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
-from math import hypot, log, sqrt
-from statistics import fmean, median, median_low
+from math import hypot, inf, log, sqrt
+from statistics import fmean, median, median_low, variance
 
 from layertrack.analysis.kinds import ByLayer
 from layertrack.analysis.typical import Position, Typical
@@ -20,9 +20,8 @@ _P10_TO_P90, _MIDDLE_HALF = 2.56, 1.35  # standard deviations
 _MEDIAN_ERROR = 1.25  # times that of a mean
 # From one step to the next, kernels vary little. Waiting for the host or for other GPUs varies a lot.
 _COMPUTE_SPREAD, _WAITING_SPREAD = 0.01, 0.15
-_EXPECTED_WEIGHT = (
-    2  # the expected spread counts as so many steps, so that a few steps that happen to agree do not rule
-)
+_EXPECTED_WEIGHT = 2  # the expected spread counts as so many steps, lest a few that happen to agree rule
+_LAYERS_FOR_A_SPREAD = 5  # of fewer, a change in two would pass for their spread
 _STANDS_OUT = 3  # times the other layers' change
 _NEGLIGIBLE_REST = 0.15  # of a change
 
@@ -47,7 +46,7 @@ def _densest_half(values: Collection[float]) -> tuple[float, float]:
 
 def spread_by_layers_ns(gains_ns: Collection[float]) -> float:
     """Of one step. Where layers differ from run to run at random, as experts do, so does their sum."""
-    return _densest_half(gains_ns)[1] * sqrt(len(gains_ns) / 2) if len(gains_ns) > 3 else 0
+    return _densest_half(gains_ns)[1] * sqrt(len(gains_ns) / 2) if len(gains_ns) >= _LAYERS_FOR_A_SPREAD else 0
 
 
 def expected_spread_ns(compute_ns: float, waiting_ns: float, by_layers_ns: float) -> float:
@@ -55,12 +54,24 @@ def expected_spread_ns(compute_ns: float, waiting_ns: float, by_layers_ns: float
 
 
 def step_noise_ns(sides_ns: Sequence[Sequence[int]], expected_ns: float, pairs: int) -> float:
-    """What the two medians may differ by. Among many `pairs` one would pass a fixed limit by chance, so it grows."""
+    """What the two medians may differ by."""
     seen = [(len(side) - 1, _deviation(side)) for side in sides_ns]
     weighted = [*seen, (_EXPECTED_WEIGHT, expected_ns)]
-    variance = sum(weight * spread_ns**2 for weight, spread_ns in weighted) / sum(weight for weight, _ in weighted)
-    error_ns = sqrt(variance * sum((_MEDIAN_ERROR**2 if len(side) > 2 else 1) / len(side) for side in sides_ns))
-    return sqrt(_ERRORS**2 + 2 * log(pairs)) * error_ns
+    pooled = sum(weight * spread_ns**2 for weight, spread_ns in weighted) / sum(weight for weight, _ in weighted)
+    error_ns = sqrt(pooled * sum((_MEDIAN_ERROR**2 if len(side) > 2 else 1) / len(side) for side in sides_ns))
+    return _errors_among(pairs) * error_ns
+
+
+def mean_noise_ns(sides_ns: Sequence[Sequence[int]], pairs: int) -> float:
+    """What the two means may differ by."""
+    if min(map(len, sides_ns)) < 2:
+        return inf
+    return _errors_among(pairs) * sqrt(sum(variance(side) / len(side) for side in sides_ns))
+
+
+def _errors_among(pairs: int) -> float:
+    """Among many pairs one would pass a fixed limit by chance, so it grows."""
+    return sqrt(_ERRORS**2 + 2 * log(pairs))
 
 
 def layers_behind(gains_ns: Mapping[int, float]) -> list[int]:

@@ -17,7 +17,7 @@ _PAIRS_KEPT, _PAIRS_LISTED, _PAIRS_TOLD = 16, 8, 3
 _KINDS_TOLD, _CAUSES_IN_BRIEF = 3, 6
 _METHOD = (
     "The verdict sets the median steps of like work against each other. A difference is noise unless it exceeds "
-    "three standard errors and 1%. Causes are means over the middle half of the steps."
+    "three standard errors and 1%, or a sure change in the kernels explains it."
 )
 _CAPTION = "A drawing of the two typical layers on one scale, made from the traces' figures. It is not a screenshot."
 
@@ -27,17 +27,18 @@ def topic_of(comparison: Comparison, base_caveats: list[Caveat], limit_percent: 
     told = [pair for pair in kept if pair.verdict != SAME or pair is kept[0]][:_PAIRS_TOLD]
     headline, warnings = said.headline(comparison), said.warnings(comparison)
     caveats = [*warnings, *said.caveats(comparison), *base_caveats]
-    unmatched = list(said.unmatched(comparison, told))
+    lone, left = list(said.without_partner(comparison)), list(said.layers_left(told))
     listed: list[Block] = [
         Sentence(f"Before is {comparison.base.name}, and after is {comparison.new.name}."),
-        tables.verdict_table(kept[:_PAIRS_LISTED]),
+        *([tables.verdict_table(kept[:_PAIRS_LISTED])] if _needs_a_list(kept) else ()),
         *_not_shown(len(comparison.pairs) - _PAIRS_LISTED, "more size"),
-        *(Sentence(text, style="item") for text in unmatched),
+        *(Sentence(text, style="item") for text in lone),
     ]
+    in_full = [block for pair in told for block in _in_full(pair, is_only=len(kept) == 1)]
     words = {
         "headline": " ".join(sentence.text for sentence in headline),
         "warnings": [capitalised(warning.text) for warning in warnings],
-        "unmatched": unmatched,
+        "unmatched": lone + left,
         "method": " ".join([_METHOD, METHOD, *(caveat.sentence for caveat in caveats[len(warnings) :])]),
         "fail_above": limit_percent,
         "fails": None if limit_percent is None else comparison.fails(limit_percent),
@@ -46,8 +47,8 @@ def topic_of(comparison: Comparison, base_caveats: list[Caveat], limit_percent: 
     return Topic(
         "What changed",
         lead=headline if limit_percent is None else [*headline, said.gate_sentence(comparison, limit_percent)],
-        brief=[*listed, *(_in_brief(deciding) if deciding else ())],
-        full=[*listed, *(block for pair in told for block in _in_full(pair)), Sentence(_METHOD, style="aside")],
+        brief=[*listed, *(_in_brief(deciding, is_only=len(kept) == 1) if deciding else ())],
+        full=[*listed, *in_full, *(Sentence(text, style="aside") for text in (*left, _METHOD))],
         drawn=list(_drawing(deciding)) if deciding else (),
         rest=[block for pair in told for block in _every_kernel(pair)],
         caveats=caveats,
@@ -62,6 +63,11 @@ def _in_telling_order(comparison: Comparison) -> list[Pair]:
     changed = [pair for pair in comparison.pairs if pair.verdict != SAME]
     pairs = [*comparison.pairs[:1], comparison.deciding, *of_phases, *changed, *comparison.pairs]
     return list(dict.fromkeys(filter(None, pairs)))
+
+
+def _needs_a_list(pairs: list[Pair]) -> bool:
+    """The headline says all there is to say of one step against one."""
+    return sum(len(lengths_ns) for pair in pairs for lengths_ns in pair.lengths_ns) > 2
 
 
 def _not_shown(count: int, noun: str) -> list[Sentence]:
@@ -84,25 +90,22 @@ def _has_causes(pair: Pair) -> bool:
     return pair.is_significant or pair.stands_out(pair.account.causes[0]) or swapped_ns > pair.noise_ns
 
 
-def _in_brief(pair: Pair) -> Iterator[Block]:
+def _in_brief(pair: Pair, *, is_only: bool) -> Iterator[Block]:
+    """Kernel by kernel, unlike work would only show its size."""
     if _has_causes(pair):
-        yield Heading(f"Where the change lies ({said.pair_title(pair)})")
-        yield tables.stage_table(pair)
-        yield tables.cause_table(pair, _CAUSES_IN_BRIEF)
-        yield from said.subtotals(pair)
-    kinds = [] if pair.differences else _kinds(pair)[:_KINDS_TOLD]
-    for number, (kind, stack) in enumerate(entry for entry in kinds if entry[0].differs):
-        yield Sentence(_kind_line(kind, stack, pair), layer_id=next(iter(kind.new.layers)))
-        yield from [tables.layer_table(kind)] * (number == 0)
+        yield Heading("Where the change lies" + ("" if is_only else f" ({said.pair_title(pair)})"))
+        if pair.differences:
+            yield tables.stage_table(pair)
+        else:
+            yield from (tables.cause_table(pair, _CAUSES_IN_BRIEF), *said.subtotals(pair))
 
 
-def _in_full(pair: Pair) -> Iterator[Block]:
-    yield Heading(f"{capitalised(said.pair_title(pair))}: {pair.verdict}, {said.from_to(pair.total)}")
+def _in_full(pair: Pair, *, is_only: bool) -> Iterator[Block]:
+    if not is_only:
+        yield Heading(f"{capitalised(said.pair_title(pair))}: {pair.verdict}")
+    if _has_causes(pair):
+        yield from (tables.cause_table(pair), *said.subtotals(pair), tables.operator_table(pair))
     yield tables.stage_table(pair)
-    if _has_causes(pair):
-        yield tables.operator_table(pair)
-        yield tables.cause_table(pair)
-        yield from said.subtotals(pair)
     kinds = _kinds(pair)
     for kind, stack in kinds[:_KINDS_TOLD]:
         yield Sentence(_kind_line(kind, stack, pair), layer_id=next(iter(kind.new.layers)))

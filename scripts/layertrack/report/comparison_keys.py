@@ -136,7 +136,7 @@ def _kind(kind: KindChange, stack: StackChange, pair: Pair) -> Report:
                 **_times(row.times),
                 "step_ms": kind.in_all_layers_ns(row.times) / 1e6,
             }
-            for row in tables.layer_rows(kind)
+            for row in tables.layer_rows(kind, names)
         ],
         "base_layer": kind_keys(kind.base),
         "layer": kind_keys(kind.new),

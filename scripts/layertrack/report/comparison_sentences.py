@@ -8,7 +8,6 @@ from layertrack.analysis.causes import IDLE, MODEL_STAGES, NO_STAGE, Cause, Time
 from layertrack.analysis.comparison import SAME, UNLIKE, Comparison, Pair
 from layertrack.analysis.layer_changes import KindChange, StackChange
 from layertrack.analysis.operators import OTHER
-from layertrack.analysis.partners import Difference
 from layertrack.analysis.workload import Cohort
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.kernel_names import short_names
@@ -28,7 +27,7 @@ _MOST_NAMED, _MOST_LISTED = 4, 6
 _WORTH_NAMING = 0.1  # of the largest change
 _LARGE_CAUSE = 0.25  # of the change
 _FEW_STEPS = 3
-_UNEVEN = 0.05  # of a step, by which the mean changes otherwise than the median
+_TOO_NOISY = 0.1  # of a step: a change this large that is still not sure
 _SAME_CONTEXT = 0.02
 _MUCH_LEFT_OUT = 0.2  # of a run's time
 
@@ -75,45 +74,45 @@ def _subject(pair: Pair) -> str:
     if pair.differences:
         phase, size = phase * (pair.base.load.phase == pair.new.load.phase), []
     noun = " ".join([*phase, "step"])
-    return f"{'an' if noun[0] in 'aeiou' else 'a'} {noun}" + f" ({', '.join(size)})" * bool(size)
+    article = "the mean" if pair.is_by_mean else "an" if noun[0] in "aeiou" else "a"
+    return f"{article} {noun}" + f" ({', '.join(size)})" * bool(size)
 
 
-def _stated(value: object) -> str:
-    return f"{value:,}" if isinstance(value, int) else str(value)[:60]
+def _differs(what: str, *values: object) -> str:
+    before, after = (f"{value:,}" if isinstance(value, int) else str(value)[:60] for value in values)
+    return f"the {what} differs: {before} before, {after} after"
 
 
-def _differs(what: str, before: object, after: object) -> str:
-    return f"the {what} differs: {_stated(before)} before, {_stated(after)} after"
-
-
-def _difference(difference: Difference) -> str:
-    if difference.what not in _FACTS:
+def _unlike_clause(pair: Pair) -> str:
+    if pair.differences[0].what not in _FACTS:
         return "the traces do not tell how many tokens these steps took"
-    return _differs(_FACTS[difference.what], difference.base, difference.new)
-
-
-def unlike_clause(pair: Pair) -> str:
-    return "; ".join(map(_difference, pair.differences))
+    return "; ".join(_differs(_FACTS[what], before, after) for what, before, after in pair.differences)
 
 
 def headline(comparison: Comparison) -> list[Sentence]:
-    """The verdict, the pair that decides it if another leads, and the largest cause."""
+    """The verdict, the pair that decides it if another leads, the largest cause, and what "same" does not cover."""
     if not (deciding := comparison.deciding):
-        return [Sentence("Unlike work: nothing was compared, since no whole step on a GPU has a partner.")]
+        runs = comparison.base, comparison.new
+        empty = dict.fromkeys(run.name for run in runs if not any(cohort.run is run for cohort in comparison.lone))
+        why = f"no whole step on a GPU is in {' or '.join(empty)}" if empty else "no step has a partner"
+        return [Sentence(f"Unlike work: nothing was compared, since {why}.")]
     lead = comparison.pairs[0]
-    said = [Sentence(verdict_text(deciding) + _where(deciding) + ".")]
+    said = [Sentence(_verdict_text(deciding) + _where(deciding) + ".")]
     if deciding is not lead:
-        said.append(Sentence(f"Most of the time is in other steps. {verdict_text(lead)}."))
-    return [*said, *_largest_cause(deciding)]
+        said.append(Sentence(f"Most of the time is in other steps. {_verdict_text(lead)}."))
+    unseen = [Sentence(caveat.sentence) for caveat in _unseen(comparison) if deciding.verdict == SAME]
+    return [*said, *_largest_cause(deciding), *unseen]
 
 
-def verdict_text(pair: Pair) -> str:
+def _verdict_text(pair: Pair) -> str:
     change = f"{_subject(pair)} goes {from_to(pair.total)}"
     if pair.verdict == UNLIKE:
-        return f"Unlike work: {unlike_clause(pair)}. {capitalised(change)}, but that proves no gain or loss"
-    if pair.verdict == SAME:
-        return f"Same: {change}, within the noise of {lasting(pair.noise_ns)}"
-    return f"{capitalised(pair.verdict)}: {change}"
+        return f"Unlike work: {_unlike_clause(pair)}. {capitalised(change)}, but that proves no gain or loss"
+    if pair.verdict != SAME:
+        return f"{capitalised(pair.verdict)}: {change}"
+    if abs(pair.share) > _TOO_NOISY:
+        return f"No sure change: {change}, but these steps can only show a change above {lasting(pair.noise_ns)}"
+    return f"Same: {change}, within the noise of {lasting(pair.noise_ns)}"
 
 
 def place_names(pair: Pair) -> Iterator[tuple[str, Times]]:
@@ -145,22 +144,23 @@ def cause_names(causes: list[Cause]) -> Names:
 
 def cause_text(cause: Cause, names: Names) -> str:
     """Nothing is called added or removed while the other run has it too."""
-    before, after = (
-        "".join(names[name] for name in own[:1]) + f" and {len(own) - 1} more" * (len(own) > 1)
-        for own in (cause.base_names, cause.names)
-    )
+    before, after = cause.base_names, cause.names
     if cause.status == "replaced":
-        return f"{before} -> {after}"
+        if len(before) == len(after) == 1:
+            return f"{names[before[0]]} -> {names[after[0]]}"
+        several = f"{len(after)}, chiefly " * (len(after) > 1)
+        return f"{counted(len(before), 'kernel')} replaced by {several}{names[after[0]]}"
     if cause.status != "changed":
-        return f"{before or after} ({cause.status})"
+        return f"{names[cause.name]} ({cause.status})"
     first, second = cause.launches
-    return (after or "idle time") + f" (launches: {first:,} -> {second:,})" * (first != second)
+    return (names[cause.name] if after else "idle time") + f" (launches: {first:,} -> {second:,})" * (first != second)
 
 
 def _largest_cause(pair: Pair) -> Iterator[Sentence]:
     cause = pair.account.causes[0]
     is_large = abs(cause.times.gain_ns) > _LARGE_CAUSE * abs(pair.total.gain_ns)
-    if pair.verdict != UNLIKE and (pair.stands_out(cause) if pair.verdict == SAME else is_large):
+    is_single = max(len(cause.names), len(cause.base_names)) <= 1
+    if pair.verdict != UNLIKE and is_single and (pair.stands_out(cause) if pair.verdict == SAME else is_large):
         names, layer_ids = cause_names([cause]), cause.layer_ids
         where = f" in {ranges(layer_ids)}" if layer_ids else f" in {cause.stage}" * (cause.stage != NO_STAGE)
         text = f"The largest single change is {gained(cause.times.gain_ns)}{where}: {cause_text(cause, names)}."
@@ -202,10 +202,13 @@ def kind_sentence(kind: KindChange) -> str:
 
 def warnings(comparison: Comparison) -> list[Caveat]:
     """What else than the change under test may explain the difference."""
-    found = []
-    for pair in comparison.pairs:
-        opening = f"in {pair_title(pair)}, " * (pair is not comparison.deciding)
-        found += [Caveat("unlike work", f"{opening}{_difference(difference)}.") for difference in pair.differences]
+    found = [
+        Caveat(
+            "unlike work", f"in {pair_title(pair)}, " * (pair is not comparison.deciding) + f"{_unlike_clause(pair)}."
+        )
+        for pair in comparison.pairs
+        if pair.differences
+    ]
     for pair in comparison.pairs[:_MOST_LISTED]:
         base, new = _conditions(pair.base), _conditions(pair.new)
         differing = (what for what in base if base[what] != new[what] and None not in (base[what], new[what]))
@@ -237,22 +240,32 @@ def caveats(comparison: Comparison) -> Iterator[Caveat]:
         if (fewest := min(map(len, pair.lengths_ns))) < _FEW_STEPS:
             text = f"a run has only {counted(fewest, 'such step')}, so the noise is an estimate. Repeat a small change."
             yield Caveat("few steps", text)
-        if abs(pair.mean.gain_ns - pair.total.gain_ns) > max(_UNEVEN * pair.total.base_ns, pair.noise_ns):
-            yield Caveat("uneven steps", f"the verdict is the median step's, but the mean goes {from_to(pair.mean)}.")
+        if pair.is_by_mean:
+            yield Caveat("uneven steps", "only some steps changed, but too many for chance, so the figures are means.")
         if (stages := pair.extent.stages) is not None:
             span = " and ".join(stages) or "all stages"
+            span += ", from the first layer" * pair.extent.starts_with_layers
             span += ", up to the last layer" * pair.extent.ends_with_layers
-            yield Caveat(
-                "open step", f"a capture does not show its step's end, so both steps count only their work in {span}."
-            )
-    for side, run in (("before", comparison.base), ("after", comparison.new)):
-        lone_ns = sum(cohort.time_ns for cohort in comparison.lone if cohort.run is run)
-        paired_ns = sum(one.time_ns for pair in comparison.pairs for one in (pair.base, pair.new) if one.run is run)
-        if (share := lone_ns / (lone_ns + paired_ns or 1)) > _MUCH_LEFT_OUT:
-            yield Caveat("not compared", f"{percent(share)} of the time {side} is in steps that have no partner.")
+            yield Caveat("open step", f"a capture does not show its step's end, so both count only {span}.")
+    yield from _unseen(comparison)
 
 
-def unmatched(comparison: Comparison, shown: list[Pair]) -> Iterator[str]:
+def _unseen(comparison: Comparison) -> Iterator[Caveat]:
+    """Time that the verdict does not speak for."""
+    for pair in comparison.pairs[:_MOST_LISTED]:
+        if pair.is_uneven and not (pair.is_by_mean or pair.differences):
+            which = f" ({pair_title(pair)})" * (len(comparison.pairs) > 1)
+            text = f"the verdict is the usual step's, but with the odd ones the mean{which} goes {from_to(pair.mean)}."
+            yield Caveat("uneven steps", text)
+    shares = {"before": comparison.lone_share(comparison.base), "after": comparison.lone_share(comparison.new)}
+    left = " and ".join(
+        f"{percent(share)} of the time {side}" for side, share in shares.items() if share > _MUCH_LEFT_OUT
+    )
+    if left and comparison.pairs:
+        yield Caveat("not compared", f"{left} is in steps that have no partner.")
+
+
+def without_partner(comparison: Comparison) -> Iterator[str]:
     for side, run in (("before", comparison.base), ("after", comparison.new)):
         lone = [cohort for cohort in comparison.lone if cohort.run is run]
         listed = [
@@ -262,6 +275,9 @@ def unmatched(comparison: Comparison, shown: list[Pair]) -> Iterator[str]:
         listed += [f"{len(lone) - _MOST_LISTED:,} more"] * (len(lone) > _MOST_LISTED)
         if listed:
             yield f"No partner, {side} ({run.name}): {'; '.join(listed)}."
+
+
+def layers_left(shown: list[Pair]) -> Iterator[str]:
     stacks = [stack for pair in shown for stack in pair.stacks if stack.layers_left]
     for stack in stacks[:_MOST_LISTED]:
         why = "anchor intervals that are partial or unlike" if stack.group.first.method == "anchor" else "in doubt"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from layertrack.analysis.causes import IDLE, Cause, Times, summed
+from layertrack.analysis.causes import IDLE, NO_STAGE, Cause, Times, summed
 from layertrack.analysis.comparison import Pair
 from layertrack.analysis.layer_changes import Change, KindChange
+from layertrack.analysis.operators import OTHER
 from layertrack.analysis.parts import UNKNOWN
 from layertrack.kernel_names import short_names
 from layertrack.report import comparison_sentences as said
@@ -91,14 +92,15 @@ def cause_table(pair: Pair, most: int = _MOST_CAUSES) -> Table:
     rows = [
         [
             said.gained(one.times.gain_ns),
-            one.stage,
+            one.stage if one.stage != NO_STAGE else "",
+            one.operator.replace("_", " ") if one.operator and one.operator != OTHER else "",
             ranges(one.layer_ids) if one.layer_ids else "",
             said.cause_text(one, names),
         ]
         for one in causes
     ]
-    rows += [[said.gained(times.gain_ns), "", "", text] for text, times in ((REST, rest), ("step", pair.total))]
-    return Table(("change", "stage", "layers", "cause"), "><<<", rows, names, has_total=True)
+    rows += [[said.gained(times.gain_ns), "", "", "", text] for text, times in ((REST, rest), ("step", pair.total))]
+    return Table(("change", "stage", "operator", "layers", "cause"), "><<<<", rows, names, has_total=True)
 
 
 def kernel_names(kind: KindChange) -> Names:
@@ -122,9 +124,9 @@ def _joined(names: list[str]) -> str:
     return " + ".join(distinct if len(distinct) <= 2 else [distinct[0], f"{len(distinct) - 1} more"])
 
 
-def layer_rows(kind: KindChange) -> list[Row]:
+def layer_rows(kind: KindChange, names: Names) -> list[Row]:
     """The largest changes in the layer's order, and the others pooled."""
-    changed, names = [change for change in kind.changes if change.status != "same"], kernel_names(kind)
+    changed = [change for change in kind.changes if change.status != "same"]
     most = _MOST_CHANGES_APART if kind.is_apart else _MOST_CHANGES
     shown = set(sorted(changed, key=lambda change: -abs(change.times.gain_ns))[:most])
     smaller = [change.times for change in changed if change not in shown]
@@ -141,9 +143,10 @@ def _microseconds(times: Times) -> list[str]:
 
 
 def layer_table(kind: KindChange) -> Table:
-    rows = [[row.number, row.part, *_microseconds(row.times), row.text] for row in layer_rows(kind)]
+    names = kernel_names(kind)
+    rows = [[row.number, row.part, *_microseconds(row.times), row.text] for row in layer_rows(kind, names)]
     headings = "#", "part", "before us", "after us", "change", "kernel"
-    return Table(headings, "<<>>><", rows, kernel_names(kind), has_total=True)
+    return Table(headings, "<<>>><", rows, names, has_total=True)
 
 
 def aligned_table(kind: KindChange) -> Table:
