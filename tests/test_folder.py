@@ -125,7 +125,7 @@ def test_the_files_named_are_about_the_whole_capture(tmp_path):
 def test_a_report_clears_nobody_where_a_rank_is_missing(tmp_path):
     (write_ranks(folder := folder_of(tmp_path), world(3, late=slow(2), steps=3)) / "rank2.json").unlink()
     report = json.loads(Path(label(folder, "--json").succeeded().summary["traces"][0]["report"]).read_bytes())
-    assert (report["stragglers"], report["capture"]["verdict"]) == (None, "unknown")
+    assert (report["stragglers"], report["ranks_verdict"], report["capture"]["verdict"]) == ([], "unknown", "unknown")
     assert "missing ranks" in [caveat["label"] for caveat in report["caveats"]]
 
 

@@ -7,9 +7,10 @@ import copy
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
+import sys
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
@@ -39,6 +40,8 @@ from layertrack.report.folder import MOST_TRACES, TraceResult, packed_caveat, su
 from layertrack.report.words import counted
 
 _MOST_PROCESSES = 8  # each holds one trace's index
+# A spawned process compiles every module again, which takes longer than a small trace does. Only Linux forks safely.
+_CONTEXT = multiprocessing.get_context("fork") if sys.platform == "linux" else multiprocessing.get_context("spawn")
 _Done = tuple[TraceResult, Told | None]
 
 
@@ -60,14 +63,14 @@ def label_folder(options: argparse.Namespace) -> Outcome:
     gc.disable()  # the ranks' collectives are millions of objects that live until exit
     with nullcontext() if options.check else made_folder(folder):
         jobs = [_options_for(path, tag, folder, options) for path, tag in zip(traces, _tags(traces), strict=True)]
-        by_name = {done[0].name: done for done in _in_parallel(jobs, beside_later_stage=any(stages))}
-    results = [by_name[path.name][0] for path in traces]
+        done = _in_parallel(jobs, beside_later_stage=any(stages))
+    results = [result for result, _ in done]
     _require_a_worker_trace(options.trace, results, archives, subfolders)
     _complain_once_for_each_cause([result for result in results if result.exit_code])
     notes = [subfolder_line(subfolders)] if subfolders else []
     if options.first_layer and 0 in stages and any(stages):
         notes.append("The first pipeline stage keeps its numbers from L0; --first-layer is the later one's.")
-    told = {name: own for name, (_, own) in by_name.items() if own}
+    told = {result.name: own for result, own in done if own}
     outcome = answer_folder(Found(results, told, archives, notes), folder, options)
     outcome.summary["subfolders"] = [str(path) for path in subfolders]
     return outcome
@@ -102,40 +105,42 @@ def _options_for(trace: Path, tag: str, folder: Path, options: argparse.Namespac
     return own
 
 
-def _in_parallel(jobs: list[argparse.Namespace], *, beside_later_stage: bool) -> Iterator[_Done]:
+def _in_parallel(jobs: list[argparse.Namespace], *, beside_later_stage: bool) -> list[_Done]:
     """One process for each trace, so that one that is killed for its memory takes no other with it."""
-    context = multiprocessing.get_context("spawn")
     waiting = jobs[::-1]
     running: dict[Any, tuple[BaseProcess, Path]] = {}
+    pickled: dict[Path, bytes] = {}  # a fraction of their size, for as long as other workers need the memory
     try:
         while waiting or running:
             while waiting and len(running) < min(os.cpu_count() or 1, _MOST_PROCESSES):
-                receiver, sender = context.Pipe(duplex=False)
+                receiver, sender = _CONTEXT.Pipe(duplex=False)
                 job = waiting.pop()
-                worker = context.Process(target=_label_one, args=(job, beside_later_stage, sender))
+                worker = _CONTEXT.Process(target=_label_one, args=(job, beside_later_stage, receiver, sender))
                 worker.start()
                 sender.close()
                 running[receiver] = worker, job.trace
             finished: list[Any] = wait(list(running))
             for ready in finished:
                 process, trace = running.pop(ready)
-                try:
-                    yield ready.recv()
-                except EOFError:
-                    yield _failure(trace, LayerTrackError("its process was killed. Label this trace by itself."))
+                with ready, suppress(EOFError):
+                    pickled[trace] = ready.recv_bytes()
                 process.join()
     finally:
         for process, _ in running.values():
             process.terminate()
         for process, _ in running.values():
             process.join()
+    killed = LayerTrackError("its process was killed. Label this trace by itself.")
+    traces = (job.trace for job in jobs)
+    return [pickle.loads(pickled.pop(trace)) if trace in pickled else _failure(trace, killed) for trace in traces]
 
 
-def _label_one(options: argparse.Namespace, beside_later_stage: bool, sender: Connection) -> None:
+def _label_one(options: argparse.Namespace, beside_later_stage: bool, receiver: Connection, sender: Connection) -> None:
+    receiver.close()  # or it would wait for ever to send to a parent that was killed
     if os.name != "nt":  # the parent passes Ctrl-C on as SIGTERM; a second signal would cut the clean-up short
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     stop_cleanly_on_signals()
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt, BrokenPipeError):
         try:
             sender.send(_labelled(options, beside_later_stage))
         except Exception as cause:

@@ -16,19 +16,20 @@ if TYPE_CHECKING:
     from layertrack.analysis.idle import Cause, Idle
     from layertrack.analysis.ranks import RankComparison, Straggler
 
-_KEYS = ("stragglers", "collective_waits", "slowest_ranks", "ranks_not_compared")
+_LISTS = ("stragglers", "collective_waits", "slowest_ranks", "ranks_not_compared", "captures")
+_UNCOMPARED = {"ranks_verdict": "unknown", **{key: [] for key in _LISTS}}
 _MOST_EXPLAINED = 3  # stragglers; each may take a second reading of two traces
 
 
 def rank_topic(result: Result, options: argparse.Namespace, *, in_folder: bool) -> tuple[Topic, list[Rank]]:
-    """In a folder the keys stay null until all its traces have been read."""
+    """In a folder the keys are filled in when all its traces have been read."""
     if len(result.trace.gpus) < 2 and not in_folder:  # spare the usual job these imports
-        return Topic("", keys={**{key: [] for key in _KEYS}, "ranks_verdict": "unknown"}), []
+        return Topic("", keys=_UNCOMPARED), []
     from layertrack.analysis.arrivals import ranks_of
 
     ranks = ranks_of(result.trace, result.figures, options.communication_regex)
     if in_folder:
-        return Topic("", keys=dict.fromkeys(_KEYS)), ranks
+        return Topic("", keys={**_UNCOMPARED, "capture": None}), ranks
     from layertrack.analysis.ranks import compare_ranks
     from layertrack.report.ranks import RankWords
 

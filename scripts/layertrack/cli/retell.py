@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from layertrack.cli.job import Told
 from layertrack.cli.outputs import render
-from layertrack.report.blocks import Topic
+from layertrack.report.blocks import Report, Topic
 from layertrack.report.document import report_pieces
 from layertrack.report.stored import answer_keys
 
@@ -21,9 +20,22 @@ def retell(told: Told, topic: Topic) -> None:
     topics.insert(next(at for at, one in enumerate(topics) if one.group is not None), topic)
     answer = told.answer._replace(topics=topics)
     if path := told.paths.get("report"):
-        _replace(path, report_pieces(json.loads(path.read_bytes()) | answer_keys(answer) | dict(topic.keys)))
+        _replace(path, _amended(path, answer_keys(answer) | dict(topic.keys)))
     for flag in told.paths.keys() & {"html", "markdown", "svg"}:
         _replace(told.paths[flag], [render(flag, answer, told.report)])
+
+
+def _amended(report: Path, keys: Report) -> Iterator[str]:
+    """With new values for keys that it has. Each key opens a line, so the rest need not be parsed."""
+    is_kept = True
+    with report.open(encoding="utf-8", newline="\n") as lines:
+        for line in lines:
+            if line.startswith('  "'):
+                key = line.split('"', 2)[1]
+                if not (is_kept := key not in keys):
+                    yield "".join(report_pieces({key: keys[key]})).removeprefix("{\n").removesuffix("\n}\n") + ",\n"
+            if is_kept:
+                yield line
 
 
 def _replace(path: Path, pieces: Iterable[str]) -> None:

@@ -11,11 +11,9 @@ from pathlib import Path
 from layertrack.analysis.arrivals import Rank
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.report.blocks import Caveat, Report, Sentence, Table, Topic
-from layertrack.report.ranks import a_or_an, listed
-from layertrack.report.words import counted, lasting
+from layertrack.report.words import a_or_an, counted, lasting, listed
 
 MOST_TRACES = 32
-_MOST_SUBFOLDERS = 6
 _MOST_KINDS = 3
 _EVIDENCE = {"cadence": "kernel order"}
 _KEPT_KEYS = ("output", "report", "stacks", "gpus", "passes_left_out", "notes", "layer_groups", "coverage", "sentences")
@@ -95,7 +93,7 @@ def packed_caveat(archives: Sequence[Path]) -> Caveat:
 
 
 def subfolder_line(subfolders: Sequence[Path]) -> str:
-    names = listed(list(map(str, subfolders)), _MOST_SUBFOLDERS)
+    names = listed(list(map(str, subfolders)))
     return f"Subfolders are not read, and these hold traces: {names}. Pass one of them as --trace."
 
 

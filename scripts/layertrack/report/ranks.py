@@ -16,13 +16,12 @@ from layertrack.kernel_names import short_names
 from layertrack.report.blocks import Block, Caveat, Grid, Heading, Names, Report, Sentence, Table, Topic
 from layertrack.report.rank_keys import rank_keys, worst_place
 from layertrack.report.steps import cause_clause
-from layertrack.report.words import counted, lasting, percent, ranges
+from layertrack.report.words import a_or_an, counted, lasting, listed, percent, ranges
 
 _NOTABLE_RATIO = 1.05
 _WAITS_TOO = 0.1  # of the usual wait for a straggler
 _MOST_PHASES = 4
 _MOST_LINES = 3
-_MOST_NAMES = 4
 _METHOD = (
     "A collective ends on all its ranks together, so the rank in which it is shortest came last. The others' extra "
     "time in it is their wait, unless other work covers it. A delay is followed across groups to where it began."
@@ -72,7 +71,6 @@ class RankWords:
         waiting = [self._waiting(own[0], *awaited[0])] if awaited else []
         lead = waiting if waiting and not is_late else [*self._lead(compared, own), *waiting]
         keys = rank_keys(compared, self._causes) | self._not_compared_keys()
-        keys["stragglers"] = None if capture.verdict == UNKNOWN else keys["stragglers"]
         late = [late for _, late in capture.stragglers()[:1]]
         keys["capture"] = {
             "rank": self._names[own[0]] if len(own) == 1 and own[0].origin.file == file else file,
@@ -235,15 +233,6 @@ class RankWords:
 
     def _listed(self, ranks: Sequence[Rank]) -> str:
         return listed([self._names[rank] for rank in ranks])
-
-
-def listed(names: Sequence[str], most: int = _MOST_NAMES) -> str:
-    *first, last = [*names[: most - 1], f"{len(names) - most + 1:,} more"] if len(names) > most else names
-    return f"{', '.join(first)} and {last}" if first else last
-
-
-def a_or_an(noun: str) -> str:
-    return f"{'an' if noun[0] in 'aeiou' else 'a'} {noun}"
 
 
 def _is_one_off(waits: Waits, straggler: Straggler) -> bool:
