@@ -18,7 +18,7 @@ from layertrack.report.summary import summary_lines
 from layertrack.report.svg import render_svg
 from layertrack.report.words import lasting
 from support.html import Parsed
-from support.nested import Kernel, note, record
+from support.nested import Kernel, module, note, record
 from support.product import label, report_of
 from support.timed import Model as TimedModel
 from support.timed import figures, kernels, run_of, said, saved
@@ -157,6 +157,36 @@ def test_a_crowded_summary_fits_the_screen_and_keeps_what_was_labelled(tmp_path,
     assert max(map(len, lines)) <= 120
     assert any(line.startswith("Labelled L0-L7") for line in lines)
     assert any("--breakdown" in line for line in lines)
+
+
+def test_the_breakdown_is_bounded_and_the_page_has_the_rest(tmp_path):
+    def layer(number):
+        many = [Kernel(f"{'very_long_name_' * 9}{number % 4}_{at}", us=20 + at) for at in range(36)]
+        return kernels(silu_and_mul=[module("Long" * 20, *many)])
+
+    model, steps = TimedModel(), [f"step[{phase} bs=2 toks=2]" for phase in ("DECODE", "EXTEND", "MIXED")]
+    trace = record(*(model.one_pass(layer, step) for step in steps for _ in range(3)))
+    lines = said(tmp_path, trace, "--breakdown", "--html", tmp_path / "page.html").splitlines()[:-2]
+    assert len(lines) <= 220
+    assert max(map(len, lines)) <= 120
+    assert any("Not listed" in line for line in lines)
+    page = Parsed((tmp_path / "page.html").read_text(encoding="utf-8")).text
+    assert (page.count("Kernel by kernel"), "Not listed" in page, "LongLong" in page) == (12, False, True)
+
+
+def test_among_several_groups_the_look_says_whose_it_is_and_is_said_once(tmp_path):
+    model, slow = TimedModel(), lambda number: kernels(flash_fwd=2000 if number == 5 else 50)
+    passes = [model.one_pass(slow, "step[DECODE bs=2]") for _ in range(3)] + [model.one_pass(step="step[DECODE bs=1]")]
+    text = said(tmp_path, record(*passes))
+    assert "Look first (decode, batch 2): L5 takes" in text
+    assert text.count("L5 takes") == 1
+
+
+def test_a_caveat_that_is_the_answer_is_said_once():
+    caveat = Caveat("unlike work", "the sizes differ.")
+    answer = Answer("", [Topic("T", [Sentence(caveat.sentence)], caveats=[caveat])])
+    texts = ["".join(summary_lines(answer)), *(draw(answer) for draw in (render_markdown, render_svg, render_page))]
+    assert [text.count(caveat.text) for text in texts] == [1] * 4
 
 
 def test_caveats_are_never_cut_and_the_largest_look_wins():

@@ -55,7 +55,7 @@ def test_the_breakdown_is_a_table_with_a_line_on_method(tmp_path):
     table = next(table for table in page.iter("table") if table_rows(table)[0][0] == "#")
     assert [(row[3], float(row[1])) for row in table_rows(table)[1:]] == list(LAYER.items())
     assert "The layers take 2.47 ms, 92% of a step" in words(page)
-    assert "Own time charges each instant" in " ".join(map(words, page.iter("sub")))
+    assert "each instant of the GPU is charged once" in " ".join(map(words, page.iter("sub")))
 
 
 def test_the_comparison_gives_the_step_and_the_kernel_that_changed(tmp_path):

@@ -94,7 +94,8 @@ def test_every_list_is_bounded_and_says_what_it_omits():
     report["layer_groups"][0]["outliers"] *= 90
     report["sample_pass"] |= {
         "names": [f"{number} {'x' * 3000}" for number in range(200)],
-        "lanes": [{"name": "lane", "slices": [[at * 900, 5, at] for at in range(200)]}] * 144,
+        "lanes": [{"name": "lane", "slices": [[at * 900, 5, at] for at in range(200)] * 2}]
+        * 10,  # as releases bound it
         "omitted_slices": 5,
     }
     page = render_page(report)
@@ -104,7 +105,7 @@ def test_every_list_is_bounded_and_says_what_it_omits():
     assert all(
         f"({rest} in the report.)" in page for rest in ("8 more stacks", "4,997 more reasons", "78 more findings")
     )
-    assert f"Not drawn: 88 guides, 128 rows, {128 * 200 + 5:,} GPU events" in page
+    assert "Not drawn: 5 GPU events" in page
 
 
 def test_layers_that_take_no_time():

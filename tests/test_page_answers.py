@@ -81,7 +81,7 @@ def test_guides_that_cover_little_get_no_green_badge(tmp_path):
     ]
     run = Run(tmp_path, trace)
     header = Parsed(re.search("<header>.*</header>", run.html, re.S)[0]).text
-    assert f"guides cover only {run.report['coverage'][0]['share']:.0%} of the" in header
+    assert f"layers cover only {run.report['coverage'][0]['share']:.0%} of the" in header
     assert "unlabelled_work" in run.terminal
     assert GREEN not in run.html
 

@@ -20,13 +20,14 @@ from layertrack.report.blocks import Answer, Report, Sentence, Topic
 from layertrack.report.document import build_report, summary_json
 from layertrack.report.result import Result, result_of
 from layertrack.report.summary import SCREEN, summary_lines
+from layertrack.report.words import lasting
 from layertrack.trace.index import TraceIndex
 from layertrack.view.lanes import assign_lanes
 
 if TYPE_CHECKING:
     from layertrack.analysis.arrivals import Rank
 
-_ROOM_TO_COMPARE = 3 * SCREEN  # its tables are the answer
+_ROOM_TO_COMPARE = 2 * SCREEN  # its tables are the answer
 
 
 class _Examined(NamedTuple):
@@ -156,7 +157,8 @@ def _candidate_notes(decision: Decision) -> list[str]:
     """Mention unlabelled repeats only where they are a real share of the trace."""
     labelled_ns = sum(found.end_ns - found.start_ns for found in decision.passes)
     return [
-        f"Other kernels repeat {candidate} and carry no guides. If they are a stack of layers, pass its config."
+        f"Another pattern of kernels repeats {candidate.depth} times, takes {lasting(candidate.gpu_time_ns)} in all "
+        "and is not labelled. If it is a stack of layers, pass its config."
         for candidate in decision.candidates[:2]
         if candidate.gpu_time_ns >= 0.1 * labelled_ns
     ]

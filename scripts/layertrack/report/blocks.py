@@ -11,11 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-from layertrack.report.words import capitalised, lasting, ranges
+from layertrack.report.words import capitalised, lasting, more, ranges
 
 Report = dict[str, Any]
 Names = Mapping[str, str]  # whole kernel names, and the short ones that stand for them in the text: see short_names
 _NOTHING: Mapping[str, Any] = {}
+_MOST_NOTES = 8
 
 
 class Heading(NamedTuple):
@@ -136,13 +137,15 @@ class Look(NamedTuple):
 
     share: float  # of a step's time, that mending it would save
     sentence: Sentence
+    whose: str = ""  # which group of passes, where the sentence does not say
 
 
 class Topic(NamedTuple):
     title: str  # its heading in the Markdown and on the page, which leaves out a topic that has none
     lead: Sequence[Sentence] = ()  # the answer, in a line or two: every format opens with the topics' leads
     brief: Sequence[Block] = ()  # for the default summary, the most telling first: its end is dropped for room
-    full: Sequence[Block] = ()  # takes the place of `brief` with --breakdown, in the Markdown and on the page
+    full: Sequence[Block] = ()  # takes the place of `brief` with --breakdown and in the Markdown
+    page: Sequence[Block] = ()  # takes the place of `full` on the page, which has most room
     method: Sequence[Block] = ()  # how it was found: for --check and the page
     drawn: Sequence[Block] = ()  # for --svg, which shows the first topic that has any
     caveats: Sequence[Caveat] = ()
@@ -152,6 +155,10 @@ class Topic(NamedTuple):
     kind: str | None = None  # set, with `group`, if it is about one kind of layer: its keys go into that kind's entry
     rest: Sequence[Block] = ()  # what only the page has room for
     is_minor: bool = False  # only the page shows it, though its caveats hold everywhere
+
+    @property
+    def on_page(self) -> list[Block]:
+        return [*(self.page or self.full or self.brief), *self.rest]
 
     def opening(self, blocks: Sequence[Block]) -> list[Block]:
         """A group's first sentence follows its title in the terminal. Under a heading it needs a capital."""
@@ -170,18 +177,31 @@ class Answer(NamedTuple):
         return [topic for topic in self.topics if not topic.is_minor]
 
     @property
-    def look(self) -> Sentence | None:
-        looks = [look for topic in self.major for look in topic.looks]
-        return max(looks, key=lambda look: look.share).sentence if looks else None
+    def look(self) -> Look | None:
+        return max((look for topic in self.major for look in topic.looks), key=lambda look: look.share, default=None)
 
     @property
     def lead(self) -> list[Sentence]:
-        first = [look._replace(text=f"Look first: {look.text}", style="plain")] if (look := self.look) else []
-        return [*(sentence for topic in self.major for sentence in topic.lead), *first]
+        lead = [sentence for topic in self.major for sentence in topic.lead]
+        if look := self.look:
+            opening = f"Look first ({look.whose})" if look.whose else "Look first"
+            lead.append(look.sentence._replace(text=f"{opening}: {look.sentence.text}", style="plain"))
+        return lead
+
+    @property
+    def first_notes(self) -> list[Sentence]:
+        said = [f"Note: {note}" for note in self.notes[:_MOST_NOTES]] + more(len(self.notes) - _MOST_NOTES, "notes")
+        return list(map(Sentence, said))
 
     @property
     def caveats(self) -> list[Caveat]:
         return list(dict.fromkeys(caveat for topic in self.topics for caveat in topic.caveats))
+
+    @property
+    def caveats_beside_lead(self) -> list[Caveat]:
+        """One that is the answer itself, as unlike work is, need not be said twice."""
+        lead = " ".join(sentence.text for sentence in self.lead)
+        return [caveat for caveat in self.caveats if caveat.sentence not in lead]
 
     def method(self, *, of_groups: bool, of_others: bool) -> list[Block]:
         """Each block once, though every group may bring the same."""

@@ -63,6 +63,7 @@ def left_out_keys(result: Result) -> list[Report]:
         {
             "pid": entry.pid,
             "stack": entry.stack,
+            "direction": entry.direction,
             "start_relative_ms": result.trace.relative_ms(entry.start_ns),
             "reason": entry.reason,
             "advice": entry.advice,
@@ -76,9 +77,10 @@ def left_out_caveats(entries: list[Report]) -> list[Caveat]:
     reasons, advised, texts = Counter(entry["reason"] for entry in entries), {"", None}, []
     for reason, count in reasons.most_common(_MOST_REASONS):
         first = next(entry for entry in entries if entry["reason"] == reason)
-        when = "" if first["start_relative_ms"] is None else f", from {first['start_relative_ms']:,.1f} ms"
+        when = "" if first["start_relative_ms"] is None else f", starting {first['start_relative_ms']:,.1f} ms in"
         advice = "" if first.get("advice") in advised else f" {first['advice']}"
         advised.add(first.get("advice"))
-        texts.append(f"{counted(count, 'pass')}{when}: {reason}.{advice}")
-    texts[-1:] = [" ".join([*texts[-1:], *more(len(reasons) - _MOST_REASONS, "reasons")])] if texts else []
+        texts.append(f"{counted(count, 'pass')}{when} ({reason}).{advice}")
+    for rest in more(len(reasons) - _MOST_REASONS, "reasons"):
+        texts[-1] += f" {rest}"
     return [Caveat("left out", text) for text in texts]

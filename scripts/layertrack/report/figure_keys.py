@@ -111,7 +111,7 @@ def _layer_group(group: Group) -> Report:
 
 
 def _across_passes(layer_id: int, group: Group) -> Report:
-    times = group.medians[layer_id]
+    times, kind = group.medians[layer_id], group.kind_of.get(layer_id)
     return {
         "layer_id": layer_id,
         "kind": group.letter_of(layer_id),
@@ -126,6 +126,7 @@ def _across_passes(layer_id: int, group: Group) -> Report:
         "median_own_us": us(times.busy_ns),
         "median_own_idle_us": us(times.idle_ns),
         "median_other_work_us": us(times.other_work_ns),
+        "usual_own_us": us((kind.peers.usual if kind and kind.is_comparable else times).busy_ns),
     }
 
 

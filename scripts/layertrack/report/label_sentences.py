@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from layertrack.analysis.figures import Figures
 from layertrack.evidence.model import UNKNOWN_PHASE, Pass
 from layertrack.report.blocks import Sentence, Topic
 from layertrack.report.result import GpuFacts, Result
-from layertrack.report.words import counted, more
+from layertrack.report.words import counted, listed, more
 from layertrack.view.guides import GuideRow
 
 _MOST = 8
 _MOST_STREAMS = 10  # that fit a screen
 _VERBS = {"checked": "Would label", "measured": "Found"}
-_VERIFICATIONS = {"unverified": ", unverified", "asserted": ", asserted by the user", "verified": ""}
+_VERIFICATIONS = {"unverified": "unverified, ", "asserted": "asserted by the user, ", "verified": ""}
 NOT_STREAMS = "Lanes are not streams, and nothing ran faster: every time is as recorded."
 _METHODS = {
     "scopes": "the model's own scopes",
@@ -26,14 +26,18 @@ _METHODS = {
 
 def labels_topic(result: Result) -> Topic:
     rows = list(result.figures.rows)
-    stacks = [Sentence(stack_sentence(row, result)) for row in rows[:_MOST]]
-    rest = list(map(Sentence, more(len(rows) - _MOST, "rows of guides")))
+    directions = defaultdict(list)
+    for row in rows:
+        directions[_labelled(row, result), _surety(row)].append(_passes(row, result.figures))
+    said = [f"{what}: {listed(passes)}, {surety}." for (what, surety), passes in directions.items()]
     method = [
         Sentence(f"{_layers(row)}, {row.passes[0].direction}. " * (len(rows) > 1) + text, style="aside")
         for row in rows[:_MOST]
         for text in evidence_sentences(row)
     ]
-    return Topic("What was labelled", brief=[*stacks, *rest], method=method)
+    return Topic(
+        "What was labelled", brief=list(map(Sentence, said[:_MOST] + more(len(said) - _MOST, "stacks"))), method=method
+    )
 
 
 def view_topic(result: Result) -> Topic:
@@ -43,8 +47,8 @@ def view_topic(result: Result) -> Topic:
     texts = [*map(gpu_sentence, gpus[:_MOST]), *more(len(gpus) - _MOST, "GPUs")]
     texts[1:1] = [NOT_STREAMS] * bool(result.lanes)
     if repairs := result.trace.layout.repairs:
-        listed = ", ".join(f"{kind} x{count:,}" for kind, count in repairs.items())
-        texts.insert(0, f"Repairs to the JSON: {sum(repairs.values()):,} ({listed}).")
+        kinds = ", ".join(f"{kind} x{count:,}" for kind, count in repairs.items())
+        texts.insert(0, f"Repairs to the JSON: {sum(repairs.values()):,} ({kinds}).")
     return Topic("", brief=list(map(Sentence, texts)))
 
 
@@ -67,16 +71,25 @@ def _layers(row: GuideRow) -> str:
 
 
 def stack_sentence(row: GuideRow, result: Result) -> str:
-    first = row.passes[0]
+    return f"{_labelled(row, result)}: {_passes(row, result.figures)}, {_surety(row)}."
+
+
+def _labelled(row: GuideRow, result: Result) -> str:
     place = "the host, in host time" if row.host_thread else f"GPU {row.pid}"
-    passes = counted(len(row.passes), f"{first.direction} pass" if has_directions(result.figures) else "pass")
+    return f"{_VERBS.get(result.status, 'Labelled')} {_layers(row)} on {place}"
+
+
+def _passes(row: GuideRow, figures: Figures) -> str:
+    """10 decode passes; 7 passes (5 decode, 2 prefill); 4 backward passes"""
     phases = Counter(found.phase[:40] for found in row.passes if found.phase != UNKNOWN_PHASE)
-    if list(phases.values()) == [len(row.passes)] and not has_directions(result.figures):
-        passes = counted(len(row.passes), f"{next(iter(phases))} pass")
-    elif phases:
-        passes += f" ({', '.join(f'{count} {phase}' for phase, count in phases.most_common(6))})"
-    verb, sources = _VERBS.get(result.status, "Labelled"), " and ".join(map(_METHODS.__getitem__, first_by_method(row)))
-    return f"{verb} {_layers(row)} on {place}: {passes}{_VERIFICATIONS[verification_of(row)]}, from {sources}."
+    if list(phases.values()) == [len(row.passes)] and not has_directions(figures):
+        return counted(len(row.passes), f"{next(iter(phases))} pass")
+    passes = counted(len(row.passes), f"{row.passes[0].direction} pass" if has_directions(figures) else "pass")
+    return passes + f" ({', '.join(f'{count} {phase}' for phase, count in phases.most_common(6))})" * bool(phases)
+
+
+def _surety(row: GuideRow) -> str:
+    return f"{_VERIFICATIONS[verification_of(row)]}from {listed([_METHODS[one] for one in first_by_method(row)])}"
 
 
 def has_directions(figures: Figures) -> bool:
@@ -93,10 +106,10 @@ def evidence_sentences(row: GuideRow) -> list[str]:
 def gpu_sentence(facts: GpuFacts) -> str:
     name = f"GPU {facts.gpu.pid}" + (f" ({facts.gpu.name[:60]})" if facts.gpu.name else "")
     streams = counted(facts.streams, "stream")
-    overlap = f"{facts.overlapping:,} of {facts.events:,} events overlap another on their stream"
+    overlap = counted(facts.overlapping, "overlap")
     if facts.lanes is not None:
-        placed = f" In the source {overlap}; here each has its place." if facts.overlapping else ""
+        placed = f" The source has {overlap} within a stream; here each event has its place." * bool(facts.overlapping)
         return f"{name}: compact view, {streams} on {counted(facts.lanes, 'lane')}.{placed}"
     if facts.overlapping:
-        return f"{name}: {streams}. {overlap}, which Perfetto reports as an import error. --max-gpu-lanes 10 mends it."
+        return f"{name}: {streams}, with {overlap} that Perfetto flags. --max-gpu-lanes 10 mends that."
     return f"{name}: {streams}." + " --max-gpu-lanes 10 would compact them." * (facts.streams > _MOST_STREAMS)

@@ -9,7 +9,6 @@ from urllib.parse import quote
 from layertrack.report.blocks import Answer, Block, Grid, Heading, Names, Sentence, Table, pieces
 from layertrack.report.words import NO_BREAK, capitalised, printable, typeset
 
-_MOST_NOTES = 8
 _SHADES = "·░▒▓█"
 # What a code span can hold as it is. Template brackets pass; anything like a tag or a link does not.
 _PLAIN_NAME = re.compile(r"(?:[\w:,.#+*=-]| (?! )|\[[\w#]+\](?![(\[:])|(?<=\w)<[\w:,]+>|(?<= )\([\w >-]+\))+")
@@ -38,11 +37,13 @@ def _escaped(plain: str) -> str:
 
 def render_markdown(answer: Answer) -> str:
     parts = [f"### {_text(answer.title)}", *_drawn(answer.lead)]
-    parts += [f"> **{_text(capitalised(caveat.label))}:** {_text(caveat.text)}" for caveat in answer.caveats]
+    parts += [
+        f"> **{_text(capitalised(caveat.label))}:** {_text(caveat.text)}" for caveat in answer.caveats_beside_lead
+    ]
     for topic in answer.major:
         if blocks := list(_drawn(topic.opening(topic.full or topic.brief))):
             parts += [f"#### {_text(topic.title)}"] * bool(topic.title) + blocks
-    parts += _drawn(Sentence(f"Note: {note}") for note in answer.notes[:_MOST_NOTES])
+    parts += _drawn(answer.first_notes)
     parts += _drawn(answer.method(of_groups=True, of_others=False))
     return re.sub(r"(?m)^(- .*\n)\n(?=- )", r"\1", "\n\n".join(parts)) + "\n"
 

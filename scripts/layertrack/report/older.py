@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from statistics import median
 
+from layertrack.analysis.outliers import FEWEST_TO_COMPARE
 from layertrack.report.blocks import Answer, Bar, Block, Caveat, Heading, Link, Picture, Report, Sentence, Table, Topic
 from layertrack.report.caveats import left_out_caveats, partial_caveat, verification_caveats
 from layertrack.report.page_parts.passes import gpu_title, phase_of, stack_key, stack_title
-from layertrack.report.sentences import HOST_TIME
+from layertrack.report.sentences import HOST_TIME, TOO_FEW_ALIKE
 from layertrack.report.typical import METHOD, KernelRow, kernel_blocks, strip_from
 from layertrack.report.words import capitalised, counted, lasting, more
 
@@ -111,13 +113,26 @@ def _compared_kind(entry: Report) -> Iterator[Block]:
 
 
 def with_figure_keys(report: Report) -> Report:
-    groups = [group | {"layers": list(map(_with_idle, group["layers"]))} for group in report["layer_groups"]]
-    report = report | {"layer_groups": groups}
-    if "breakdown" in report:
-        return report
+    report = report if "breakdown" in report else _as_second_release(report)
+    return report | {"layer_groups": [group | {"layers": _medians(group)} for group in report["layer_groups"]]}
+
+
+def _medians(group: Report) -> list[Report]:
+    """The first release judged layers on wall time, which so stands in for own time."""
+    usual_us = {one["layer_id"]: one.get("median_own_us", one["median_wall_us"]) for one in group["layers"]}
+    layers = [one | {"median_own_us": usual_us[one["layer_id"]]} for one in group["layers"]]
+    for kind in group["kinds"]:
+        if len(layer_ids := kind["layer_ids"]) >= FEWEST_TO_COMPARE:
+            usual_us |= dict.fromkeys(layer_ids, median(map(usual_us.__getitem__, layer_ids)))
+    return [
+        one | {"median_own_idle_us": one["median_idle_us"], "usual_own_us": usual_us[one["layer_id"]]} for one in layers
+    ]
+
+
+def _as_second_release(report: Report) -> Report:
     places = {_group_key(group): place for place, group in enumerate(report["layer_groups"])}
     return report | {
-        "layers": [_layer(layer) for layer in report["layers"]],
+        "layers": [one | {"busy_us": one["wall_us"], "doubt": None, "own_us": None} for one in report["layers"]],
         "labelled_passes": [one | {"group": places.get(_group_key(one))} for one in report["labelled_passes"]],
         "layer_groups": [_group(group, report) for group in report["layer_groups"]],
         "breakdown": [{"budget": None, "step": None, "kinds": []} for _ in report["layer_groups"]],
@@ -131,28 +146,18 @@ def with_figure_keys(report: Report) -> Report:
     }
 
 
-def _with_idle(layer: Report) -> Report:
-    return layer | {"median_own_idle_us": layer["median_idle_us"]}
-
-
 def _group_key(record: Report) -> tuple[object, ...]:
     return *stack_key(record), record["phase"], record["method"]
 
 
-def _layer(layer: Report) -> Report:
-    return layer | {"busy_us": layer["wall_us"], "doubt": None, "own_us": None}
-
-
 def _group(group: Report, report: Report) -> Report:
-    """Its layers were judged on wall time, which so stands in for own time."""
-    compared = any(len(kind["layer_ids"]) > 2 for kind in group["kinds"])
+    compared = any(len(kind["layer_ids"]) >= FEWEST_TO_COMPARE for kind in group["kinds"])
     verdict = "Layers were compared by wall time, which includes idle time."
     return group | {
         "title": ", ".join(
             filter(None, [stack_title(group, report), phase_of(group), counted(group["passes"], "pass")])
         ),
-        "verdict": verdict if compared else "Layers were not compared: no kind has three of them.",
-        "layers": [layer | {"median_own_us": layer["median_wall_us"]} for layer in group["layers"]],
+        "verdict": verdict if compared else TOO_FEW_ALIKE,
         "outliers": [_outlier(outlier) for outlier in group["outliers"]],
         "is_wall_time": True,
     }

@@ -12,7 +12,7 @@ from layertrack.analysis.peaks import MEMORY_REACH, Peaks
 from layertrack.analysis.rates import COMPUTE, CONFIG, LENT, RECORDED, Misfit, Operator, Rate, Rates
 from layertrack.analysis.work import Unknown
 from layertrack.report.blocks import Block, Caveat, Heading, Look, Report, Sentence, Table, Topic
-from layertrack.report.words import lasting, listed, percent, us
+from layertrack.report.words import lasting, listed, percent, tail, us
 
 _SOURCES = {RECORDED: "the recorded shapes", LENT: "the reference trace's shapes", CONFIG: "the config"}
 _METHOD = (
@@ -23,7 +23,14 @@ _MOST_RANKED, _MOST_NAMED, _MOST_KEYS = 6, 5, 12
 _WORTH_NAMING = 0.02  # of a step, or of the layers
 _UNKNOWN_GAIN = 0.03  # of an operator's time: where its limit is not known, any sure saving is worth more of a look
 _ABOVE_ANY_SAVING = 2
-_LONGEST_NAME = 60
+_LONGEST_NAME = 48
+# In a sentence these names would read as ordinary words.
+_IN_WORDS = {
+    "up": "the MLP's up projection",
+    "down": "the MLP's down projection",
+    "out": "attention's output projection",
+    "qkv": "the QKV projection",
+}
 
 
 def topics_of(figures: Figures, rates: Rates, *, suggests_breakdown: bool) -> Iterator[Topic]:
@@ -41,7 +48,7 @@ def topics_of(figures: Figures, rates: Rates, *, suggests_breakdown: bool) -> It
                 hint = _hint(operators) if suggests_breakdown else ""
                 # Steps that are a small part of the capture are that much less worth a look.
                 looks = [look._replace(share=look.share * time_ns / longest_ns) for look in _looks(room, hint)]
-                topic = topic._replace(full=[*line, *_ranking(room, peaks)], looks=looks)
+                topic = topic._replace(full=[*line * (len(group.kinds) > 1), *_ranking(room, peaks)], looks=looks)
             if any(isinstance(one.rate, Rate) for own in operators.values() for one in own):
                 topic = topic._replace(method=[Sentence(_METHOD, style="aside")])
             yield topic
@@ -98,7 +105,7 @@ def _table(kind: Kind, operators: list[Operator]) -> Table:
         [one.name, f"{one.own_ns / 1000:,.1f}", f"{one.own_ns / (typical.wall_ns or 1):.0%}", *_rate_cells(one.rate)]
         for one in (*operators, *[Operator("idle", typical.idle_ns, None)] * (typical.idle_ns >= 50))
     ]
-    return Table(("operator", "own us", "share", "TFLOP/s", "TB/s", "of peak", "bound by"), "<>>>>><", rows).filled()
+    return Table(("operator", "time, us", "share", "TFLOP/s", "TB/s", "of peak", "bound by"), "<>>>>><", rows)
 
 
 def _rate_cells(rate: Rate | Unknown | None) -> list[str]:
@@ -155,14 +162,13 @@ def _whole(room: Headroom) -> str:
     return "a step" if room.is_of_a_step else "a pass's layers"
 
 
-def _name(item: Item, room: Headroom) -> str:
+def _name(item: Item, room: Headroom, *, in_words: bool = False) -> str:
     if item.what != OPERATOR or not item.group:
-        name = item.name if len(item.name) <= _LONGEST_NAME else f"...{item.name[3 - _LONGEST_NAME :]}"
-        return "exposed communication" if item.what == COMMUNICATION else f"idle: {name}"
+        return "exposed communication" if item.what == COMMUNICATION else f"idle: {tail(item.name, _LONGEST_NAME)}"
     first, others = item.group.first, [one.group.first for one in room.items if one.group]
     marks = [first.stack] * any(other.stack != first.stack for other in others)
     marks += [first.direction] * (first.direction != "forward")
-    return item.name + f" ({', '.join(marks)})" * bool(marks)
+    return (_IN_WORDS.get(item.name, item.name) if in_words else item.name) + f" ({', '.join(marks)})" * bool(marks)
 
 
 def _pace(rate: Rate) -> str:
@@ -180,7 +186,7 @@ def _ranking(room: Headroom, peaks: Peaks) -> Iterator[Block]:
     ]
     if rows:
         yield Heading("What to optimise first")
-        yield Table(("what", "takes", "could save", f"of {_whole(room)}", "reaches"), "<>>><", rows).filled()
+        yield Table(("what", "takes", "could save", f"of {_whole(room)}", "reaches"), "<>>><", rows)
     said = []
     if near := room.near_limit[:_MOST_NAMED]:
         said.append(f"Already near the limit: {listed([_name(item, room) for item in near])}.")
@@ -190,7 +196,7 @@ def _ranking(room: Headroom, peaks: Peaks) -> Iterator[Block]:
         if _has_no_limit(item) and item.time_ns >= _WORTH_NAMING * room.total_ns
     ]
     if rows and unranked:
-        said.append(f"Not ranked, with no known saving: {', '.join(unranked[:_MOST_NAMED])}.")
+        said.append(f"Not ranked, since their best speed is unknown: {', '.join(unranked[:_MOST_NAMED])}.")
     if any(item.rate for item in room.items):
         said.append(
             f"The best kernels reach {peaks.compute_reach:.0%} of peak arithmetic or {MEMORY_REACH:.0%} of bandwidth."
@@ -205,20 +211,20 @@ def _has_no_limit(item: Item) -> bool:
 
 def _hint(operators: dict[str, list[Operator]]) -> str:
     has_rates = any(isinstance(one.rate, Rate) for own in operators.values() for one in own)
-    return "" if has_rates else " --breakdown lists them all, with rates where shapes are known."
+    return "" if has_rates else " See --breakdown."
 
 
 def _looks(room: Headroom, hint: str) -> Iterator[Look]:
-    """Idle time and communication are offered with the steps."""
-    best = next((item for item in room.ranked if item.rate), None)
-    if best and best.rate and best.saving_ns:
-        share = best.saving_ns / room.total_ns
-        saving = f"{lasting(best.saving_ns)}, {percent(share)} of {_whole(room)}"
-        yield Look(share, Sentence(f"{_name(best, room)} reaches {_pace(best.rate)}, and could save {saving}."))
+    """With rates, it is the ranking's first. Large idle time and communication are offered with the steps too."""
+    for best in room.ranked[:1] * any(item.rate for item in room.ranked):
+        share, name = (best.saving_ns or 0) / room.total_ns, _name(best, room, in_words=True)
+        saving = f"{lasting(best.saving_ns or 0)}, {percent(share)} of {_whole(room)}"
+        said = f"{name} reaches {_pace(best.rate)}, and could save" if best.rate else f"{name} costs"
+        yield Look(share, Sentence(f"{said} {saving}."))
     largest = next((item for item in room.items if item.what == OPERATOR), None)
     if largest and largest.name != OTHER:
         share = largest.time_ns / room.total_ns
         takes = f"{lasting(largest.time_ns)}, {percent(share)} of {_whole(room)}"
-        said = f"the largest operator is {_name(largest, room)}, with {takes}."
+        said = f"the largest operator is {_name(largest, room, in_words=True)}, with {takes}."
         near = " It is already near the GPU's limit." * (largest in room.near_limit)
         yield Look(_UNKNOWN_GAIN * share, Sentence(said + (near or hint)))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from math import ceil
 
 from layertrack.analysis.budget import Coverage, Work
 from layertrack.analysis.figures import Figures, Group, Kind
 from layertrack.analysis.outliers import IDLE, Outlier
-from layertrack.analysis.parts import UNKNOWN
+from layertrack.analysis.parts import INFERRED, UNKNOWN
 from layertrack.analysis.stalls import Recurring, Stall
 from layertrack.analysis.typical import Typical
 from layertrack.evidence.model import EXACT_METHODS, UNKNOWN_PHASE, Pass
@@ -18,9 +19,10 @@ from layertrack.report.blocks import Caveat, Sentence
 from layertrack.report.label_sentences import has_directions
 from layertrack.report.steps import cause_clause
 from layertrack.report.typical import PART_NAMES
-from layertrack.report.words import capitalised, counted, lasting, percent, ranges
+from layertrack.report.words import counted, lasting, percent, ranges
 
 HOST_TIME = Caveat("host time", "these figures say nothing of a GPU.")
+TOO_FEW_ALIKE = "Layers were not compared: no three of them are alike."
 _FEW_PERCENT = 0.05
 _WORTH_SAYING = 0.01  # of the whole that it is part of
 
@@ -80,14 +82,16 @@ def method_caveat(passes: list[Pass]) -> Caveat | None:
         return None
     uncertain = max(found.uncertain_kernels for found in passes)
     slack = f"up to {uncertain:,} kernels" if uncertain > 1 else "a kernel"
-    return Caveat("inferred boundaries", f"{slack} at a layer's edge may be its neighbour's.")
+    return Caveat("inferred boundaries", f"{slack} at a layer's edge may belong to its neighbour.")
 
 
 def budget_sentence(group: Group) -> str:
     if not group.layers:
         return "every guide is in doubt."
     if not (step := group.step):
-        return f"the layers take {_with_idle(group.layers_ns, group.layers_idle_ns)}."
+        return (
+            f"the layers take {_with_idle(group.layers_ns, group.layers_idle_ns)}{' a pass' * (len(group.passes) > 1)}."
+        )
     share = percent(step.layers_ns / (step.total_ns or 1))
     doubts = " Every step holds a guide in doubt, so this share is not sure." * step.has_doubts
     return f"the layers take {_with_idle(step.layers_ns, step.layers_idle_ns)}, {share} of a step.{doubts}"
@@ -105,24 +109,20 @@ def work_name(work: Work) -> str:
     return f"the {work.direction} layers of {work.name[:60]}".removesuffix(" of layers")
 
 
-def largest_work(opening: str, outside: list[Work], most: int) -> list[Sentence]:
-    floor_ns = _WORTH_SAYING * sum(work.own_ns for work in outside)
-    named = [work for work in outside[:most] if work.own_ns > floor_ns]
-    names = short_names(work.name for work in named if _is_kernel(work))
-    listed = "; ".join(
-        f"{names[work.name] if _is_kernel(work) else work_name(work)} {lasting(work.own_ns)}"
-        + f" ({work.launches:,} launches)" * (work.launches > 1 and _is_kernel(work))
+def largest_work(opening: str, outside: list[Work], whole_ns: int, most: int) -> list[Sentence]:
+    """Stages and other stacks have sentences of their own."""
+    kernels = (work for work in outside if work.direction is None and not work.is_stage)
+    named = [work for work in islice(kernels, most) if work.own_ns >= _WORTH_SAYING * whole_ns]
+    names = short_names(work.name for work in named)
+    terms = [
+        f"{names[work.name]} {lasting(work.own_ns)}" + f" ({work.launches:,} launches)" * (work.launches > 1)
         for work in named
-    )
-    return [Sentence(f"{opening}: {listed}.", names, "item")] if named else []
-
-
-def _is_kernel(work: Work) -> bool:
-    return work.direction is None and not work.is_stage
+    ]
+    return [Sentence(f"{opening}: {'; '.join(terms)}.", names, "item")] if named else []
 
 
 def coverage_sentence(coverage: Coverage, figures: Figures) -> str:
-    return f"The guides cover {covered(coverage, figures)}."
+    return f"The labelled layers cover {covered(coverage, figures)}."
 
 
 def covered(coverage: Coverage, figures: Figures) -> str:
@@ -131,11 +131,20 @@ def covered(coverage: Coverage, figures: Figures) -> str:
 
 
 def kind_title(kind: Kind) -> str:
-    return f"Kind {kind.letter}{f', {kind.name[:60]}' if kind.name else ''} ({ranges(list(kind.layers))})"
+    name = f", {kind.name[:60]}" if kind.name else ""
+    return f"Typical layer of kind {kind.letter}{name} ({ranges(list(kind.layers))})"
+
+
+def kind_line(kind: Kind) -> Sentence:
+    """It stands without the kind's letter, which only the tables and charts need."""
+    layers, name = ranges(list(kind.layers)), f"{kind.name[:60]} " if kind.name else ""
+    title = f"Typical {name}layer ({layers})" if len(kind.layers) > 1 or name else layers
+    times = layer_sentence(kind.typical) if kind.typical.positions else lasting(kind.median_wall_ns)
+    return Sentence(f"{title}: {times}{' (split inferred)' * (kind.typical.parts_source == INFERRED)}.", style="item")
 
 
 def layer_sentence(typical: Typical) -> str:
-    """261.0 us = attention 90.0 + MLP 151.0 + idle 20.0; exposed communication 33.0 us"""
+    """261.0 us = attention 90.0 us + MLP 151.0 us + idle 20.0 us, with 33.0 us of exposed communication"""
     if not typical.positions:
         return lasting(typical.wall_ns)
     parts_ns = typical.parts_ns()
@@ -145,7 +154,7 @@ def layer_sentence(typical: Typical) -> str:
     is_split = set(parts_ns) != {UNKNOWN} or typical.idle_ns >= _WORTH_SAYING * typical.wall_ns
     text = lasting(typical.wall_ns) + f" = {' + '.join(terms)}" * is_split
     if typical.exposed_communication_ns:
-        text += f"; exposed communication {lasting(typical.exposed_communication_ns)}"
+        text += f", with {lasting(typical.exposed_communication_ns)} of exposed communication"
     if typical.other_work_ns >= _WORTH_SAYING * typical.wall_ns > 0:
         text += f"; other work takes another {lasting(typical.other_work_ns)} meanwhile"
     return text
@@ -163,15 +172,14 @@ def _standing(group: Group) -> str:
     if not group.kinds:
         return "Layers were not compared: every guide is in doubt."
     if group.widest_share is None:
-        return "Layers were not compared: no kind has three of them."
-    opening = "no layer" if all(kind.is_comparable for kind in group.kinds) else "in kinds of three or more, no layer"
-    if group.widest_share <= _FEW_PERCENT:
-        widest = max(ceil(100 * group.widest_share), 1)
-        return capitalised(f"{opening} stands out: each is within {widest}% of its kind's {_clock(group)}.")
-    if not group.outliers:
-        return capitalised(f"{opening} stands out from its kind.")
-    count = len(group.outliers)
-    return f"{counted(count, 'layer')} {'stands out from its' if count == 1 else 'stand out from their'} kind."
+        return TOO_FEW_ALIKE
+    if group.outliers:
+        return f"{counted(len(group.outliers), 'layer')} took much longer than similar ones."
+    widest, clock = max(ceil(100 * group.widest_share), 1), "host time" if group.first.host_thread else "GPU time"
+    within = f": each is within {widest}% of similar layers" * (group.widest_share <= _FEW_PERCENT)
+    lone = sorted(layer_id for kind in group.kinds if not kind.is_comparable for layer_id in kind.layers)
+    apart = f" Not compared, for lack of similar layers: {ranges(lone)}." if lone else ""
+    return f"No layer stands out in {clock}{within}.{apart}"
 
 
 def _slowest(group: Group) -> Sentence:
@@ -189,13 +197,10 @@ def _name_in(kind: Kind, kernel: str | None) -> dict[str, str]:
     return {kernel: short_names([*kind.typical.make_up.names, kernel])[kernel]} if kernel else {}
 
 
-def _clock(group: Group) -> str:
-    return "host time" if group.first.host_thread else "GPU time"
-
-
 def outlier_sentence(outlier: Outlier, group: Group) -> Sentence:
     held = f"in {outlier.passes} of {outlier.of_passes} passes" if outlier.of_passes > 1 else "in the only pass"
-    text = f"L{outlier.layer_id} takes {outlier.ratio:.2f}x its kind (+{lasting(outlier.excess_ns)}) {held}"
+    excess = lasting(outlier.excess_ns)
+    text = f"L{outlier.layer_id} takes {outlier.ratio:.2f}x as long as similar layers (+{excess}) {held}"
     names = _name_in(group.kind_of[outlier.layer_id], outlier.cause)
     if cause := outlier.cause:
         wait = ", which may be a wait for another GPU" if outlier.is_communication else ""

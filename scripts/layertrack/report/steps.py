@@ -10,14 +10,14 @@ from layertrack.analysis.figures import Figures
 from layertrack.analysis.idle import BUILT_IN, CALL, FRAME, LATE_HOST, LAUNCH_GAPS, NO_LAUNCH, OVERHEAD, QUEUED, Cause
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.report.blocks import Bar, Block, Caveat, Heading, Look, Report, Sentence, Table, Topic
-from layertrack.report.words import a_or_an, capitalised, counted, lasting, percent, us
+from layertrack.report.words import a_or_an, capitalised, counted, lasting, percent, tail, us, varied
 
 _MOST_SAID, _MOST_CAUSES, _MOST_KEYS = 3, 7, 48
 _WORTH_SAYING = 0.05  # of a step
 _WORTH_A_LOOK = 0.1
 _NEGLIGIBLE = 0.005
 _WIDE_RANGE = 1.2  # the longest step over the shortest
-_LONGEST_NAME = 70
+_LONGEST_NAME, _LONGEST_CELL = 70, 44
 _POOLS = {
     LAUNCH_GAPS.name: "in the short gaps between kernels",
     LATE_HOST.name: "while the host has yet to launch the next work",
@@ -25,13 +25,13 @@ _POOLS = {
     NO_LAUNCH.name: "before work whose launch was not recorded",
 }
 _METHOD = (
-    "A step runs from its first GPU work to the next step's. Its figures are those of the median step, "
-    "in own time: each instant of the GPU is charged once, to one kernel or copy or to idle."
+    "A step runs from its first GPU work to the next step's. The figures are the median step's, and they add up: "
+    "each instant of the GPU is charged once, to one kernel or copy or to idle."
 )
 
 
 def steps_topic(figures: Figures) -> Topic:
-    shown = _shown(figures.steps)
+    shown = [figures.steps[at] for at in varied([like.phase for like in figures.steps], _MOST_SAID)]
     keys = {
         "steps": [_keys(like, figures) for like in figures.steps[:_MOST_KEYS]],
         "step_groups": len(figures.steps),
@@ -58,13 +58,6 @@ def steps_topic(figures: Figures) -> Topic:
     )
 
 
-def _shown(groups: list[LikeSteps]) -> list[LikeSteps]:
-    """The longest of each phase first, so that many sizes of one do not crowd out another."""
-    firsts = {like.phase: at for at, like in reversed(list(enumerate(groups)))}
-    chosen = dict.fromkeys([*sorted(firsts.values()), *range(min(len(groups), _MOST_SAID))])
-    return [groups[at] for at in chosen][:_MOST_SAID]
-
-
 def _title(like: LikeSteps, figures: Figures) -> str:
     """decode step (batch 128)"""
     batch, tokens = like.size
@@ -81,7 +74,7 @@ def _title(like: LikeSteps, figures: Figures) -> str:
 def _length(like: LikeSteps) -> str:
     totals_ns = like.totals_ns
     if not like.is_length_known:
-        return f"{lasting(like.total_ns)} (full length unknown: {like.steps[-1].why_unknown})"
+        return f"{lasting(like.total_ns)} from its first GPU work to its last"
     spread = f", {lasting(totals_ns[0])} to {lasting(totals_ns[-1])}" * (totals_ns[-1] > _WIDE_RANGE * totals_ns[0])
     return f"{lasting(like.total_ns)} ({f'median of {len(totals_ns):,}{spread}' if totals_ns[1:] else 'one measured'})"
 
@@ -107,20 +100,15 @@ def step_sentence(like: LikeSteps, figures: Figures) -> str:
         for name, time_ns in _terms_ns(like).items()
         if _share(time_ns, like) > _NEGLIGIBLE
     ]
-    verb = "takes" if like.is_length_known else "spans"
-    exposed = _share(like.communication_ns, like)
-    ending = f"; {percent(exposed)} of the step is exposed communication." if exposed >= _WORTH_SAYING else "."
-    return f"{capitalised(a_or_an(title))} {verb} {_length(like)}: {', '.join(terms)}{ending}"
+    text = f"{capitalised(a_or_an(title))} takes {_length(like)}: {', '.join(terms)}."
+    if (exposed := _share(like.communication_ns, like)) >= _WORTH_SAYING:
+        text += f" Communication that no kernel hides is {percent(exposed)} of it."
+    return text + ("" if like.is_length_known else f" Full length unknown: {like.steps[-1].why_unknown}.")
 
 
-def cause_name(cause: Cause) -> str:
-    """A frame's file and function are at its end, and are what tells."""
-    name = _cut(cause.name) if cause.kind == FRAME else cause.name[:_LONGEST_NAME]
+def cause_name(cause: Cause, most: int = _LONGEST_NAME) -> str:
+    name = tail(cause.name, most) if cause.kind == FRAME else cause.name[:most]
     return f"the profiler's own {name}" if cause.kind == OVERHEAD else name
-
-
-def _cut(frame: str) -> str:
-    return frame if len(frame) <= _LONGEST_NAME else "..." + frame[3 - _LONGEST_NAME :]
 
 
 def cause_clause(cause: Cause) -> str:
@@ -128,7 +116,7 @@ def cause_clause(cause: Cause) -> str:
     if cause.name in _POOLS:
         return _POOLS[cause.name]
     says_where = cause.kind == FRAME and not cause.name.startswith(BUILT_IN)
-    caller = f", called from {_cut(cause.caller)}" if cause.caller and not says_where else ""
+    caller = f", called from {tail(cause.caller, _LONGEST_NAME)}" if cause.caller and not says_where else ""
     return f"while the host is in {cause_name(cause)}{caller}"
 
 
@@ -136,8 +124,8 @@ def _idle_text(like: LikeSteps, *, suggests_breakdown: bool) -> str:
     first, within = like.idle.largest(1)[0], like.idle.within
     cause = within if within and within.idle_ns > first.idle_ns else first
     text = (
-        f"the GPU idles for {percent(_share(like.idle_ns, like))} of a step; "
-        f"{lasting(cause.idle_ns)} of that {cause_clause(cause)}."
+        f"the GPU idles for {percent(_share(like.idle_ns, like))} of a step, "
+        f"{lasting(cause.idle_ns)} of it {cause_clause(cause)}."
     )
     is_hosts = cause.name == LATE_HOST.name or cause.kind == CALL
     return text + " --breakdown names the host's code." * (suggests_breakdown and is_hosts)
@@ -152,13 +140,15 @@ def _looks(like: LikeSteps, *, suggests_breakdown: bool) -> Iterator[Look]:
     if (share := _share(like.idle_ns, like)) >= _WORTH_A_LOOK:
         yield Look(share, Sentence(_idle_text(like, suggests_breakdown=suggests_breakdown)))
     if (share := _share(like.communication_ns, like)) >= _WORTH_A_LOOK:
-        text = f"communication that no kernel hides takes {percent(share)} of a step, waits for other GPUs included."
-        yield Look(share, Sentence(text))
+        stage = max(like.stages, key=lambda stage: stage.communication_ns)
+        text = f"exposed communication takes {lasting(stage.communication_ns)} of the {stage.name} stage"
+        yield Look(share, Sentence(f"{text}, including any wait for other GPUs."))
 
 
 def _tables(like: LikeSteps, figures: Figures) -> Iterator[Block]:
     exposed_ns, terms_ns = {stage.name: stage.communication_ns for stage in like.stages}, _terms_ns(like)
-    yield Heading(f"{capitalised(_title(like, figures)) if like.is_step else 'All GPU work'}: {_length(like)}")
+    title = f"{capitalised(_title(like, figures))}: {_length(like)}"
+    yield Heading(title if like.is_step else f"All GPU work: {lasting(like.total_ns)}")
     yield Bar(terms_ns)
     rows = [
         [
@@ -169,16 +159,18 @@ def _tables(like: LikeSteps, figures: Figures) -> Iterator[Block]:
         ]
         for name, time_ns in terms_ns.items()
     ]
-    yield Table(("stage", "time", "share", "of it communication"), "<>>>", rows).filled()
-    if _share(like.idle_ns, like) < _WORTH_SAYING / 5 or [cause.name for cause in like.idle.causes] == [
-        LAUNCH_GAPS.name
-    ]:
+    yield Table(("stage", "time", "share", "of it communication"), "<>>>", rows)
+    named = sum(_share(cause.idle_ns, like) > _NEGLIGIBLE for cause in like.idle.causes)
+    if not named or [cause.name for cause in like.idle.causes] == [LAUNCH_GAPS.name]:
         return
     rows = [
-        [cause_name(cause), lasting(cause.idle_ns), percent(_share(cause.idle_ns, like)), _cut(cause.caller or "")]
-        for cause in like.idle.largest(_MOST_CAUSES)
+        [
+            *(cause_name(cause, _LONGEST_CELL), lasting(cause.idle_ns), percent(_share(cause.idle_ns, like))),
+            tail(cause.caller or "", _LONGEST_CELL),
+        ]
+        for cause in like.idle.largest(min(named, _MOST_CAUSES))
     ]
-    yield Table(("the GPU idles for", "time", "share", "called from"), "<>><", rows).filled()
+    yield Table(("cause of idle time", "time", "share", "called from"), "<>><", rows)
     if within := like.idle.within:
         yield Sentence(f"{lasting(within.idle_ns)} of the idle time is in {cause_name(within)} and what it calls.")
 

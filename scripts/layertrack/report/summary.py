@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from layertrack.report.blocks import Answer, Block, Heading, Sentence, Topic
+from layertrack.report.blocks import Answer, Block, Heading, Look, Sentence, Topic
 from layertrack.report.text import text_lines
-from layertrack.report.words import more
 
 SCREEN = 24  # lines
-_MOST_NOTES = 8
-_CUT = "(Cut to fit: --breakdown says it all.)"
+_CUT = "(Details were left out to fit one screen. Add --breakdown for them.)"
 _Said = list[list[str]]  # the lines of each block of a topic
 
 
@@ -19,9 +17,8 @@ def summary_lines(answer: Answer, *, breakdown: bool = False, method: bool = Fal
         [text_lines([block]) for block in _blocks(topic, breakdown) if breakdown or not _repeats(block, look)]
         for topic in answer.major
     ]
-    caveats = text_lines(Sentence(caveat.sentence) for caveat in answer.caveats)
-    listed = [f"Note: {note}" for note in answer.notes[:_MOST_NOTES]] + more(len(answer.notes) - _MOST_NOTES, "notes")
-    notes, how = [text_lines([Sentence(note)]) for note in listed], []
+    caveats = text_lines(Sentence(caveat.sentence) for caveat in answer.caveats_beside_lead)
+    notes, how = [text_lines([note]) for note in answer.first_notes], []
     if breakdown or method:
         blocks = answer.method(of_groups=breakdown, of_others=method)
         how = text_lines(one._replace(style="plain") if isinstance(one, Sentence) else one for one in blocks)
@@ -40,8 +37,8 @@ def _blocks(topic: Topic, breakdown: bool) -> list[Block]:
     return [Heading(topic.title), *blocks] if breakdown and topic.full and topic.title else blocks
 
 
-def _repeats(block: Block, look: Sentence | None) -> bool:
-    return isinstance(block, Sentence) and look is not None and block.text.endswith(look.text)
+def _repeats(block: Block, look: Look | None) -> bool:
+    return isinstance(block, Sentence) and look is not None and block.text.endswith(look.sentence.text)
 
 
 def _length(*topics: _Said) -> int:

@@ -24,8 +24,8 @@ _INK, _MUTED, _RULE, _SLOWER, _FASTER = "#1f2328", "#59636e", "#d1d9e0", "#c4320
 _ROLES = {
     "gemm": "#a9cdf5",
     "attention": "#f9cd8a",
-    "experts": "#a8dfb4",
-    "norm": "#dcc6f5",
+    "experts": "#dcc6f5",
+    "norm": "#a8dfb4",
     "communication": "#f7b3bd",
     "other": "#dde1e6",
 }
@@ -82,7 +82,7 @@ def render_svg(answer: Answer) -> str:
     canvas.paragraph(answer.title, 15, font_weight="bold")
     for sentence in answer.lead:
         canvas.paragraph(sentence.text)
-    for caveat in answer.caveats:
+    for caveat in answer.caveats_beside_lead:
         canvas.paragraph(caveat.sentence, 12, fill=_SLOWER)
     nothing = [Sentence("There is no typical layer for this drawing.", style="aside")]
     for block in next((topic.drawn for topic in answer.major if topic.drawn), nothing):

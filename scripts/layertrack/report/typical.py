@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,21 +9,23 @@ from layertrack.analysis.operators import OTHER
 from layertrack.analysis.parts import ATTENTION, INFERRED, MLP, UNKNOWN
 from layertrack.analysis.typical import Typical
 from layertrack.kernel_names import short_names
-from layertrack.report.blocks import Bar, Block, Box, Picture, Sentence, Strip, Table
-from layertrack.report.words import counted, lasting
+from layertrack.report.blocks import Block, Box, Picture, Sentence, Strip, Table
+from layertrack.report.words import counted, lasting, tail
 
 PART_NAMES = {ATTENTION: "attention", MLP: "MLP", UNKNOWN: "unknown"}
 PARTS_SOURCES = {
-    "scopes": "Parts are from the model's own scopes.",
-    "reference": "Parts are from the reference trace's scopes.",
-    INFERRED: "Parts are inferred from the kernels' order and names.",
+    "scopes": "The split into attention and MLP is from the model's own scopes.",
+    "reference": "The split into attention and MLP is from the reference trace's scopes.",
+    INFERRED: "The split into attention and MLP is inferred from the kernels' order and names.",
     UNKNOWN: "Nothing shows where attention ends and the MLP begins.",
 }
 METHOD = (
-    "Own time charges each instant of the GPU once, to the running kernel that started first; communication on "
-    "another stream counts only where nothing else runs. A typical layer is the mean of the middle half by time."
+    "Times add up because they are own times: each instant of the GPU is charged once, to the running kernel that "
+    "started first, and to communication on another stream only if nothing else runs. A typical layer is the mean of "
+    "the middle half by time."
 )
-_MOST_ROWS = 48
+_HEADINGS = ("#", "time, us", "share", "kernel", "operator", "part", "lane", "p10-p90", "module", "remark")
+_SIDES = ">>><<<>><<"
 _MODULE_WIDTH = 40
 _EARLY_US = 0.2  # less is within the profiler's rounding
 
@@ -89,39 +90,33 @@ def _part(row: KernelRow) -> str:
     return PART_NAMES[row.part] * (row.part != UNKNOWN)
 
 
-def kernel_blocks(rows: Sequence[KernelRow], idle_us: float, *, in_short: bool = False) -> list[Block]:
-    """The picture, and the longest kernels in their order. `in_short` keeps to their times and names."""
+def kernel_blocks(rows: Sequence[KernelRow], idle_us: float, most: int = 48, columns: int | None = None) -> list[Block]:
+    """The picture, and a table of the `most` longest kernels in their order, with its first `columns`."""
     names, wall_us = {row.name: row.short_name for row in rows}, sum(row.own_us for row in rows) + idle_us
-    ranked = sorted(range(len(rows)), key=lambda at: -rows[at].own_us)
-    cells = [_cells(at, rows[at], wall_us) for at in sorted(ranked[:_MOST_ROWS])]
-    headings = list(cells[0])[: 4 if in_short else None]
-    sides = "".join(">" if heading in ("#", "own us", "share", "p10-p90", "lane") else "<" for heading in headings)
-    table = Table(headings, sides, [[row[key] for key in headings] for row in cells], names, folded="Kernel by kernel")
-    roles_ns = defaultdict(float, idle=1000 * idle_us)
-    for row in rows:
-        roles_ns[row.role] += 1000 * row.own_us
-    by_role = Bar(dict(sorted(roles_ns.items(), key=lambda item: -item[1])))
-    blocks: list[Block] = [Picture([strip_from(rows, "")], names), by_role, table]
-    if rest := ranked[_MOST_ROWS:]:
+    ranked, has_lanes = sorted(range(len(rows)), key=lambda at: -rows[at].own_us), any(row.lane > 1 for row in rows)
+    cells = [_cells(at, rows[at], wall_us, has_lanes=has_lanes)[:columns] for at in sorted(ranked[:most])]
+    table = Table(_HEADINGS[:columns], _SIDES[:columns], cells, names, folded="Kernel by kernel")
+    blocks: list[Block] = [Picture([strip_from(rows, "")], names), table]
+    if rest := ranked[most:]:
         total = lasting(1000 * sum(rows[at].own_us for at in rest))
-        blocks.append(Sentence(f"Not listed: {counted(len(rest), 'shorter kernel')}, {total} in all.", style="aside"))
+        said = f"Not listed: {counted(len(rest), 'shorter kernel')}, {total} in all. --breakdown --json has them."
+        blocks.append(Sentence(said, style="aside"))
     return blocks
 
 
-def _cells(at: int, row: KernelRow, wall_us: float) -> dict[str, str]:
-    hidden_us, module = row.duration_us - row.early_us - row.own_us, row.module or ""
-    remarks = [f"starts {row.early_us:,.1f} early"] * (row.early_us >= _EARLY_US)
-    remarks += [f"{hidden_us:,.1f} more behind other work"] * (hidden_us >= _EARLY_US)
-    return {
-        "#": str(at + 1),
-        "own us": f"{row.own_us:,.1f}",
-        "share": f"{row.own_us / (wall_us or 1):.0%}",
-        "kernel": row.short_name,
-        "operator": row.operator,
-        "part": _part(row),
-        "role": "" if row.operator else row.role,
-        "p10-p90": f"{row.own_p10_us:,.1f}-{row.own_p90_us:,.1f}" * (row.own_p10_us != row.own_p90_us),
-        "lane": str(row.lane),
-        "module": module if len(module) <= _MODULE_WIDTH else f"...{module[3 - _MODULE_WIDTH :]}",  # the innermost
-        "remark": "; ".join(remarks),
-    }
+def _cells(at: int, row: KernelRow, wall_us: float, *, has_lanes: bool) -> list[str]:
+    hidden_us = row.duration_us - row.early_us - row.own_us
+    remarks = [f"starts {row.early_us:,.1f} us before its turn"] * (row.early_us >= _EARLY_US)
+    remarks += [f"runs {hidden_us:,.1f} us more beside other work"] * (hidden_us >= _EARLY_US)
+    return [
+        str(at + 1),
+        f"{row.own_us:,.1f}",
+        f"{row.own_us / (wall_us or 1):.0%}",
+        row.short_name,
+        row.operator or row.role,
+        _part(row),
+        str(row.lane) * has_lanes,
+        f"{row.own_p10_us:,.1f}-{row.own_p90_us:,.1f}" * (row.own_p10_us != row.own_p90_us),
+        tail(row.module or "", _MODULE_WIDTH),
+        "; ".join(remarks),
+    ]

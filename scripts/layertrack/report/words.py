@@ -49,6 +49,19 @@ def more(count: int, what: str) -> list[str]:
     return [f"({count:,} more {what} in the report.)"] if count > 0 else []
 
 
+def tail(path: str, most: int) -> str:
+    """The end of a frame or a module's path is what tells. Whole folders go first."""
+    if len(path) <= most:
+        return path
+    kept = path[3 - most :]
+    return f"...{kept[max(kept.find('/'), 0) :]}"
+
+
+def varied(sorts: Sequence[object], most: int) -> list[int]:
+    """Which to tell of: the first of each sort, then the rest, so that many of one sort do not crowd out another."""
+    return list(dict.fromkeys([*map(sorts.index, sorts), *range(len(sorts))]))[:most]
+
+
 def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
 

@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from statistics import median
 
-from layertrack.analysis.outliers import FEWEST_TO_COMPARE
 from layertrack.report.blocks import Table
 from layertrack.report.page_parts.drawing import render_table
 from layertrack.report.page_parts.markup import Child, Html, clip, duration, join, omitted, percent, tag
@@ -119,28 +117,18 @@ def _passes_to_show(passes: list[Pass], limit: int) -> list[Pass]:
     return sorted({one.position: one for one in slowest + even}.values(), key=lambda one: one.position)
 
 
-def _usual_times_us(group: Record) -> dict[int, float]:
-    """By layer: its kind's median, or its own where the kind is too small to compare."""
-    own_us = {layer["layer_id"]: layer["median_own_us"] for layer in group["layers"]}
-    usual_us = dict(own_us)
-    for kind in group["kinds"]:
-        if len(kind["layer_ids"]) >= FEWEST_TO_COMPARE:
-            usual_us |= dict.fromkeys(kind["layer_ids"], median(own_us[layer_id] for layer_id in kind["layer_ids"]))
-    return usual_us
-
-
 def _heat_map(group: Record, passes: list[Pass], stalls: list[Record], max_passes: int) -> Html:
-    layers, usual_us = group["layers"][:MAX_LAYERS], _usual_times_us(group)
+    layers = group["layers"][:MAX_LAYERS]
+    usual_us = {layer["layer_id"]: layer["usual_own_us"] for layer in layers}
     stalled = {(stall["pass_index"], stall["layer_id"]) for stall in stalls}
     shown = _passes_to_show(passes, max_passes)
 
     def row(one: Pass) -> Html:
         index, by_id = one.record["pass_index"], {layer["layer_id"]: layer for layer in one.layers}
-        layer_ids = (layer["layer_id"] for layer in layers)
         return tag(
             "div",
             tag("span", f"pass {index}", class_="pass"),
-            tag("div", (_cell(by_id.get(at), usual_us[at], is_stalled=(index, at) in stalled) for at in layer_ids)),
+            tag("div", (_cell(by_id.get(at), usual_us[at], is_stalled=(index, at) in stalled) for at in usual_us)),
             tag("span", duration(one.wall_us), class_="total"),
             data_pass=one.position,
         )
@@ -149,19 +137,19 @@ def _heat_map(group: Record, passes: list[Pass], stalls: list[Record], max_passe
         "figure",
         tag("div", map(row, shown), class_="heat"),
         _layer_axis(layers),
-        _heat_caption(group, usual_us, has_stalls=bool(stalls)),
+        _heat_caption(group, has_stalls=bool(stalls)),
         omitted(len(shown), len(passes), "passes: the slowest, and an even sample of the rest"),
         class_="heat-map",
     )
 
 
-def _heat_caption(group: Record, usual_us: dict[int, float], *, has_stalls: bool) -> Html:
+def _heat_caption(group: Record, *, has_stalls: bool) -> Html:
     key: list[Child] = [tag("i", class_="h0")]
     for level, step in enumerate(_HEAT_STEPS, 1):
         key.append(tag("i", tag("span", f"{step:g}"), class_=f"h{level}"))
-    text = "Wall time" if group.get("is_wall_time") else "Time at work, without idle time,"
-    text += " over the usual for the layer's kind." if group["kinds"] else " over the layer's median."
-    warm = sum(layer["median_own_us"] >= _WARM * usual_us[layer["layer_id"]] > 0 for layer in group["layers"])
+    text = "Wall time" if group.get("is_wall_time") else "Time at work (not idle)"
+    text += " as a multiple of similar layers'." if group["kinds"] else " as a multiple of the layer's median."
+    warm = sum(layer["median_own_us"] >= _WARM * layer["usual_own_us"] > 0 for layer in group["layers"])
     if warm > len(group["outliers"]):
         text += " Its layers vary widely, so a warm one is an outlier only beyond that spread."
     text += " A dot marks a stall." * has_stalls + " Hatched guides are in doubt." * bool(group.get("doubts"))

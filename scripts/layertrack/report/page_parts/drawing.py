@@ -113,8 +113,10 @@ def _bar(bar: Bar) -> Html:
 
 def _picture(picture: Picture) -> Html:
     strips = (_strip(picture, number) for number in range(len(picture.strips)))
+    roles = sorted({box.role for strip in picture.strips for box in strip.boxes})
+    key = tag("ul", (tag("li", tag("i", class_=f"swatch {role_class(one)}"), one) for one in roles), class_="shares")
     said = "Both are on one scale." + " Outlined kernels differ." * bool(picture.links)
-    return join([strips, hint(said) if len(picture.strips) > 1 else None])
+    return join([strips, key, hint(said) if len(picture.strips) > 1 else None])
 
 
 def _strip(picture: Picture, number: int) -> Html:

@@ -45,10 +45,10 @@ def render_answer(answer: Answer, report: Report | None, *, in_viewer: bool = Fa
                 sections.append(omitted(len(groups), total, "groups of passes, those with most GPU time"))
     notes = tag("section", tag("h2", "Notes"), _bounded_list([*answer.notes], "notes")) if answer.notes else None
     facts = _trace_facts(report) if report else None
-    return tag("main", _header(answer, report), sections, notes, facts, class_="summary")
+    return tag("main", render_header(answer, report), sections, notes, facts, class_="summary")
 
 
-def _header(answer: Answer, report: Report | None) -> Html:
+def render_header(answer: Answer, report: Report | None) -> Html:
     badges = dict.fromkeys((caveat.label for caveat in answer.caveats), "caveat")
     if report and {stack["verification"] for stack in report["stacks"]} == {"verified"}:
         # Green says that all is well, so it needs a known coverage and nothing against it.
@@ -60,23 +60,23 @@ def _header(answer: Answer, report: Report | None) -> Html:
         streams, lanes = (sum(gpu[key] for gpu in compacted) for key in ("streams", "lanes"))
         badges[f"compact view: {counted(streams, 'stream')} on {counted(lanes, 'lane')}"] = ""
     # The layers that the lead names are those of the group that offered the look.
-    group = next((topic.group for topic in answer.major if any(answer.look is one for _, one in topic.looks)), None)
+    group = next((topic.group for topic in answer.major if any(answer.look is one for one in topic.looks)), None)
     return tag(
         "header",
         tag("h1", answer.title),
         tag("p", (tag("span", text, class_=f"badge {tone}".strip()) for text, tone in badges.items()), class_="badges"),
         tag("div", render_blocks(answer.lead), class_="answer", data_group=group),
-        (tag("p", typeset(caveat.sentence), class_="caution") for caveat in answer.caveats),
+        (tag("p", typeset(caveat.sentence), class_="caution") for caveat in answer.caveats_beside_lead),
     )
 
 
 def _section(topic: Topic) -> Html | None:
-    blocks = [*(topic.lead if topic.is_minor else ()), *(topic.full or topic.brief), *topic.rest, *topic.method]
+    blocks = [*(topic.lead if topic.is_minor else ()), *topic.on_page, *topic.method]
     return tag("section", tag("h2", typeset(topic.title)), render_blocks(blocks)) if blocks and topic.title else None
 
 
 def _group(topic: Topic, report: Report, passes: list[Pass], in_viewer: bool) -> Html:
-    place, blocks = topic.group or 0, topic.opening([*topic.full, *topic.rest, *topic.method])
+    place, blocks = topic.group or 0, topic.opening([*topic.on_page, *topic.method])
     positions = {one.record["pass_index"]: one.position for one in passes}
     stalls = [stall for stall in report["stalls"] if stall["group"] == place]
     cells = _HEAT_CELLS if place else _HEAT_CELLS_FIRST_GROUP

@@ -9,9 +9,6 @@ from layertrack.report.page_parts.markup import Html, clip, duration, hint, join
 from layertrack.report.page_parts.passes import Pass, Record
 from layertrack.report.words import counted
 
-_MAX_GUIDES = 512
-_MAX_LANES = 16
-_MAX_SLICES = 4000
 _MAX_NAMED = 40  # kernels with a tooltip of their own
 _COLOURED = 7
 _WIDTH = 1_000_000  # SVG units: finer than a pixel at the deepest zoom
@@ -21,12 +18,12 @@ Slice = tuple[float, float, int]  # start_us, dur_us, index into the names
 
 
 def render_timeline(report: Record, passes: list[Pass]) -> Html | None:
-    """`passes` are those of the first group, from which the sample is taken."""
+    """`passes` are those of the first group, from which the sample is taken. Every release has bounded its size."""
     sample = report["sample_pass"]
     if not sample:
         return None
     span_us = sample["duration_us"]
-    lanes = _lanes_to_draw(sample)
+    lanes = [(lane["name"], lane["slices"]) for lane in sample["lanes"]]
     total_us: dict[int, float] = defaultdict(float)
     for _, slices in lanes:
         for _, dur_us, name in slices:
@@ -34,13 +31,13 @@ def render_timeline(report: Record, passes: list[Pass]) -> Html | None:
     ranked = sorted(total_us, key=lambda name: -total_us[name])[:_MAX_NAMED]
     names = [sample["names"][name] for name in ranked]
     ranks = {name: rank for rank, name in enumerate(ranked)}
-    guides = sample["guides"][:_MAX_GUIDES]
+    left_out = f"Not drawn: {counted(sample['omitted_slices'], 'GPU event')}. A gap here need not be idle time."
     shown = next((one for one in passes if one.record["pass_index"] == sample["pass_index"]), None)
 
     labels = [tag("span"), tag("b", "Layer guide"), (tag("span", name, title=clip(name)) for name, _ in lanes)]
     rows = [
         _ruler(span_us),
-        tag("div", (_guide(*guide, span_us=span_us) for guide in guides), class_="guides"),
+        tag("div", (_guide(*guide, span_us=span_us) for guide in sample["guides"]), class_="guides"),
         (_lane(slices, span_us, ranks, names) for _, slices in lanes),
     ]
     kernels = _kernels(names[:_COLOURED], report["kernel_names"])
@@ -58,7 +55,7 @@ def render_timeline(report: Record, passes: list[Pass]) -> Html | None:
             tag("div", tag("div", rows, class_="rows"), class_="scrolls"),
             class_="timeline",
         ),
-        _not_drawn(sample, len(guides), lanes),
+        tag("p", left_out, class_="hint omitted") if sample["omitted_slices"] else None,
         tag("ul", legend, class_="legend"),
         hint("The kernels with most time in the drawing; the rest are grey.") if len(total_us) > _COLOURED else None,
         class_="sample",
@@ -72,28 +69,6 @@ def _kernels(names: list[str], whole_names: list[str]) -> list[Html]:
     for whole in whole_names:
         wholes[short_name(whole)].append(whole)
     return [kernel(name, "\n\n".join(wholes[name]) or None) for name in names]
-
-
-def _lanes_to_draw(sample: Record) -> list[tuple[str, list[Slice]]]:
-    lanes, room = [], _MAX_SLICES
-    for lane in sample["lanes"][:_MAX_LANES]:
-        slices = lane["slices"][:room]
-        room -= len(slices)
-        lanes.append((lane["name"], slices))
-    return lanes
-
-
-def _not_drawn(sample: Record, guides: int, lanes: list[tuple[str, list[Slice]]]) -> Html | None:
-    slices = sample["omitted_slices"] + sum(len(lane["slices"]) for lane in sample["lanes"])
-    missing = {
-        "guide": len(sample["guides"]) - guides,
-        "row": len(sample["lanes"]) - len(lanes),
-        "GPU event": slices - sum(len(drawn) for _, drawn in lanes),
-    }
-    parts = [counted(number, noun) for noun, number in missing.items() if number]
-    if not parts:
-        return None
-    return tag("p", f"Not drawn: {', '.join(parts)}. A gap here need not be idle time.", class_="hint omitted")
 
 
 def _zoom_buttons() -> Html:
