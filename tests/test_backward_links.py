@@ -92,9 +92,10 @@ def test_each_backward_kernel_goes_to_its_forward_layer(tmp_path, method, frozen
     assert set(result.methods) == {method.replace("paths", "scopes")}
 
 
+@pytest.mark.parametrize("links", ["numbers", "flows"])
 @pytest.mark.parametrize("scopes", [False, True])
-def test_the_backward_pass_stops_where_the_frozen_layers_begin(tmp_path, scopes):
-    trace = trained(frozen=4 * len(WORK), scopes=scopes)
+def test_the_backward_pass_stops_where_the_frozen_layers_begin(tmp_path, scopes, links):
+    trace = trained(links=links, frozen=4 * len(WORK), scopes=scopes)
     result = labelled(tmp_path, trace, "--num-layers", DEPTH)
     assert result.rows[0, "Layer guide backward"] == [[5, 4], [5, 4]]
     assert (counted(result), result.report["left_out"]) == (trace.truth, [])

@@ -259,7 +259,7 @@ def test_a_refusal_says_what_was_seen(tmp_path):
         return done.stderr
 
     whole = refusal(("prepare embed " + LAYER * 6 + HEAD) * 5, 8)
-    assert "repeat 6 (5 runs" in whole
+    assert "6 layers in each of 5 passes" in whole
     assert "Capture for longer" not in whole
     assert "Capture for longer" in refusal(LAYER * 5 + HEAD + "embed " + LAYER * 3, 8)
 
@@ -346,7 +346,10 @@ def test_a_backward_pass_whose_cuts_do_not_mirror_the_forward_ones_gets_no_guide
     capture = Capture(passes=("eager",) * 2, module_scopes=False, activities="gpu", training=True, recompute=True)
     done, verdict = labelled(generate(model, capture, seed=1), tmp_path, "--num-layers", 12)
     assert (verdict.faults, verdict.guides) == ([], 24)
-    assert "Backward passes without guides: 2." in done.stdout
+    listed = report_of(tmp_path / "view.json")["left_out"]
+    assert [entry["reason"].partition(":")[0] for entry in listed] == ["a backward pass"] * 2
+    assert {entry["advice"] for entry in listed} == {"Capture CPU activity too."}
+    assert "a backward pass" in done.stdout
 
 
 def test_a_backward_pass_that_nothing_names_gets_no_guides(tmp_path):

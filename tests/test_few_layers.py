@@ -294,6 +294,22 @@ def test_names_displaced_over_several_layers_are_doubts(tmp_path, first):
     assert [row["layer_id"] for row in rows if row["doubt"]] == list(range(first, first + 7))
 
 
+def test_displaced_names_that_spell_the_usual_layers_by_chance_shift_no_guide(tmp_path):
+    """With five kernels of L1 held back for long, the first whole layers in the record are out of step."""
+    names = ("embedding " + LAYER * 18 + HEAD).split()
+    late = [names.pop(12) for _ in range(5)]
+    for name, place in zip(late, (62, 70, 75, 83, 90), strict=True):
+        names.insert(place, name)
+    own = Script()
+    with own.graph():
+        own.run(" ".join(names))
+    own.run("copy_out")
+    own.label(tmp_path, "--num-layers", 18).succeeded()
+    rows = report_of(own.output)["layers"]
+    assert [row["kernels"] for row in rows] == [9] * 18
+    assert [row["layer_id"] for row in rows if row["doubt"]] == list(range(1, 10))
+
+
 def test_a_compiled_backward_pass_that_puts_off_weight_gradients_counts_down_in_doubt(tmp_path):
     own = Script()
     mlp, attention = "gemm_down_dgrad silu_backward gemm_up_dgrad ", "gemm_o_dgrad flash_bwd gemm_qkv_dgrad "

@@ -47,6 +47,8 @@ def judge(trace: Trace, output: list[Event], directions: tuple[str, ...] = ("for
         first, last = (bisect_left(row, time, key=_middle) for time in span_ns(guide))
         # A layer's recomputation is part of its backward step.
         under = [w for w in row[first:last] if (direction, w.direction) != ("backward", "recompute")]
+        if not under:  # the rest of that step was lost
+            under, direction = row[first:last], "recompute"
         own = [work for work in under if work.layer == number]
         where = f"{guide['name']} ({direction}, {args.get('method')}) at {guide['ts']} on pid {guide['pid']}"
         owners = {(work.stack, trace.passes[work.pass_id].step, work.direction) for work in under}

@@ -31,6 +31,7 @@ class Remedy(Enum):
     FEWER_STEPS = auto()  # the profiler lost records
     ONE_BATCH = auto()
     CPU_ACTIVITY = auto()  # only autograd's operators would show the direction
+    LINKS = auto()  # only they would show a backward pass's layers
 
 
 _SETTLED_BY_A_WHOLE_PASS = (Remedy.WHOLE_PASS, Remedy.OTHER_EVIDENCE, Remedy.CPU_ACTIVITY)
@@ -57,9 +58,9 @@ class Advisor:
             return _ONE_BATCH
         if remedy is Remedy.DEPTH and not self._request.depths:
             return _DEPTH
-        if remedy is Remedy.CPU_ACTIVITY and not self._has_operators:
+        if remedy in (Remedy.CPU_ACTIVITY, Remedy.LINKS) and not self._has_operators:
             return "Capture CPU activity too."
-        return self._other_evidence
+        return "" if remedy is Remedy.LINKS else self._other_evidence
 
     def advised(self, decision: Decision) -> list[LeftOut]:
         """Its entries with their advice. Beside a whole pass, one that the capture cuts needs none."""

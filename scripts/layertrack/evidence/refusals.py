@@ -14,23 +14,24 @@ from layertrack.trace.index import TraceIndex
 
 _MOST_LISTED = 4
 _COMPACT_ALONE = "compact_gpu_tracks.py still gives a compact view without labels."
+_ONLY_A_COUNT = "A count of repeats can be wrong, so take the depth from the model and not from here."
 _STAGE = "If this trace is one pipeline stage, pass the stage's own --num-layers and --first-layer."
 
 
 def main_candidates(candidates: list[Candidate]) -> list[Candidate]:
-    """One for each depth over all GPUs, the heaviest first."""
+    """One for each depth over all GPUs, the largest first. Size is count times time, as for a minor stack."""
     merged: dict[int, Candidate] = {}
     for own in candidates:
         if other := merged.get(own.depth):
             own = replace(other, runs=other.runs + own.runs, gpu_time_ns=other.gpu_time_ns + own.gpu_time_ns)
         merged[own.depth] = own
-    return sorted(merged.values(), key=lambda candidate: -candidate.gpu_time_ns)[:_MOST_LISTED]
+    return sorted(merged.values(), key=lambda candidate: -candidate.depth * candidate.gpu_time_ns)[:_MOST_LISTED]
 
 
 def depth_misfit(index: TraceIndex, depths: list[Depth], decision: Decision) -> list[str]:
     stacks = {found.stack: found.depth for found in decision.passes}
     shown = ", ".join(f"{depth} {stack}" for stack, depth in list(stacks.items())[:_MOST_LISTED])
-    unscoped = f" Other kernels repeat {_listed(decision.candidates)}." if decision.candidates else ""
+    unscoped = f" Other kernels {_look_like(decision.candidates)}." if decision.candidates else ""
     may_be_a_stage = depths[0].layers > max(stacks.values()) and not has_no_stages(index)
     return [
         f"{_stated(depths)} fits no stack: the trace shows {shown} layers.{unscoped}",
@@ -57,13 +58,13 @@ def _finding(index: TraceIndex, depths: list[Depth], decision: Decision, advisor
     if candidates and not depths:
         return [
             "the trace has no usable layer scopes, and the model's depth is not known.",
-            f"Candidate depths: {_listed(candidates)}. These only count repeats, and do not show the depth.",
+            f"Its kernels {_look_like(candidates)}. {_ONLY_A_COUNT}",
             advisor.on(Remedy.DEPTH),
         ]
     if candidates:
         return [
             f"{_stated(depths)} fits no whole pass.",
-            f"Whole runs repeat {_listed(candidates)}. These only count repeats: do not try them as the depth.",
+            f"The kernels {_look_like(candidates)}. {_ONLY_A_COUNT}",
             *_why_another_count(index, depths[0], candidates[0], advisor),
         ]
     if decision.left_out:
@@ -76,7 +77,7 @@ def _finding(index: TraceIndex, depths: list[Depth], decision: Decision, advisor
         return [finding, advisor.on(Remedy.FEWER_STEPS)]
     wanted = f"{_stated(depths)} fits nothing: " if depths else ""
     return [
-        f"{wanted}neither the trace's scopes nor the order of its kernels show a run of like layers.",
+        f"{wanted}neither the trace's scopes nor the order of its kernels show repeating layers.",
         advisor.on(Remedy.OTHER_EVIDENCE),
     ]
 
@@ -95,5 +96,5 @@ def _stated(depths: list[Depth]) -> str:
     return "the depth " + " or ".join(f"{depth.layers} from {depth.source}" for depth in depths[:_MOST_LISTED])
 
 
-def _listed(candidates: list[Candidate]) -> str:
-    return "; ".join(map(str, candidates))
+def _look_like(candidates: list[Candidate]) -> str:
+    return "look like " + ", and like ".join(map(str, candidates))

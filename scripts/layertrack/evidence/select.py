@@ -83,6 +83,7 @@ class _Decider:
         training = training_passes(self.host, decision.passes, self.scoped)
         decision.passes += unscoped.backward_passes(training.linked)
         decision.extend(training)
+        decision.left_out += unscoped.unexplained_backward_passes()
         decision.extend(unscoped.drafts())
 
     def _mention_inner_blocks(self) -> None:

@@ -121,13 +121,13 @@ def _shown(forward: Forward, backward: list[Pass], nodes_ns: list[int], reached:
         for time_ns in nodes_ns[bisect_left(nodes_ns, span.start_ns) : bisect_left(nodes_ns, span.end_ns)]
     )
     lowest, first_ns = next(recorded, (min(expected), None))
+    end_ns = max(found.end_ns for found in backward)
+    goes_on = any(gpu.work[-1].end_ns > end_ns for gpu in host.index.gpus if gpu.work and gpu.host_pid == row[0])
     # Flows exist only for what ran backward, so they alone cannot tell frozen layers from a capture that stops early.
-    if forward.host.thread.forward_op_starts_ns:
+    if forward.host.thread.forward_op_starts_ns or goes_on:
         expected = {number for number in expected if number >= lowest}
     seen = {layer.layer_id for found in backward for layer in found.layers}
     reason = f"its backward pass shows only {len(seen)} of {len(expected | seen)} layers"
-    end_ns = max(found.end_ns for found in backward)
-    goes_on = any(gpu.work[-1].end_ns > end_ns for gpu in host.index.gpus if gpu.work and gpu.host_pid == row[0])
     has_end = first_ns is None or Origin(row, first_ns) in reached or goes_on or bool(backward[0].host_thread)
     return Shown(True, has_end, lost=Fault(reason, Remedy.WHOLE_PASS) if expected - seen else None)
 

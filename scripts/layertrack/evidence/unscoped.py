@@ -11,13 +11,13 @@ from layertrack.evidence.anchor import Claim, claimed_passes, the_matching_gpu
 from layertrack.evidence.cadence import Labeller, Survey
 from layertrack.evidence.cadence.backward import backward_passes
 from layertrack.evidence.cadence.draft_passes import draft_findings
-from layertrack.evidence.cadence.left_out import unexplained_frames
+from layertrack.evidence.cadence.left_out import unexplained_backward, unexplained_frames
 from layertrack.evidence.cadence.sighting import summed_ns
 from layertrack.evidence.chain import Chain
 from layertrack.evidence.cross_check import CrossCheck
 from layertrack.evidence.drafts import draft_runs
 from layertrack.evidence.host import Host, Spans
-from layertrack.evidence.model import Findings, Pass, work_of
+from layertrack.evidence.model import Findings, LeftOut, Pass, work_of
 from layertrack.evidence.reference import reference_passes, templates_of
 from layertrack.evidence.refusals import main_candidates
 from layertrack.evidence.request import Decision, Request
@@ -94,7 +94,7 @@ class Unscoped:
         own_ns = sum(summed_ns(found.work()) for found in labelled)
         if count * other_ns > max(found.depth for found in labelled) * own_ns:
             self._decision.said_first = (
-                f"{depth} fits only a minor stack. A larger repeat, of {count} turns, has no guides: "
+                f"{depth} fits only a minor stack. A larger one, which looks like {count} layers, has no guides: "
                 "check that this is the stack you mean."
             )
 
@@ -107,13 +107,10 @@ class Unscoped:
                 layers = [replace(layer, layer_id=counterpart.layer_id) for layer, counterpart in pairs]
                 counted_down = replace(ran, layers=layers, direction="backward", forward=forward)
                 passes.append(replace(counted_down, phase=forward.phase, verification=forward.verification))
-        settled = len(passes) + sum(found.method == "cadence" for found in linked)
-        if (unlabelled := sum(labeller.backward_runs() for labeller in self._labellers) - settled) > 0:
-            self._decision.notes.append(
-                f"Backward passes without guides: {unlabelled}. The capture cuts them, or the order of their kernels "
-                "does not settle their layers."
-            )
         return passes
+
+    def unexplained_backward_passes(self) -> list[LeftOut]:
+        return [entry for own in self._labellers for entry in unexplained_backward(own.survey, self._decision)]
 
     def by_anchor(self, claim: Claim, training: list[Pass]) -> list[Pass]:
         decision, depth = self._decision, self._request.depths[0].layers

@@ -47,6 +47,7 @@ def doubt_odd_layers(odd: list[Odd], gpu: Gpu) -> None:
         _Move(giver, taker, names)
         for giver, taker in permutations(odd, 2)
         if taker.is_unique
+        and (giver.is_unique or abs(giver.own.at - taker.own.at) == 1)
         and not giver.own.is_cut_short
         and (names := giver.missing & taker.extra)
         and not loops >= {giver.own, taker.own}

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import cycle
+from operator import eq
 
 from layertrack.evidence.cadence.likeness import Text
 
@@ -23,13 +24,23 @@ def in_order(text: Text) -> Text:
         return text
     # A kernel that comes once may stand in for a usual one. One that recurs is a head's, or another kind of layer's.
     foreign = {code for code, count in Counter(codes).items() if count > 1}.difference(period)
+    # Shuffled kernels can spell the period by chance, so it is followed from the first layers and from the last.
+    last = len(codes) - 1
+    mirrored = [last - at for at in reversed(_sources(codes[::-1], period[::-1], foreign))]
+    texts = {"".join(map(codes.__getitem__, own)): own for own in (mirrored, _sources(codes, period, foreign))}
+    best = max(texts, key=lambda own: (own.count(period), sum(map(eq, own, codes))))
+    return replace(text, codes=best, kernels=[text.kernels[at] for at in texts[best]])
+
+
+def _sources(codes: str, period: str, foreign: set[str]) -> list[int]:
+    """For each position, that of a kernel which has the name that belongs there."""
     first, sources = codes.find(period), list(range(len(codes)))
     for at, phase in _shuffled(codes, period, foreign):
         sources[at] = first + phase
     last = first + len(period) - 1  # the layers before the first whole period are read from the other end
     for at, phase in _shuffled(codes[last::-1], period[::-1], foreign):
         sources[last - at] = last - phase
-    return replace(text, codes="".join(codes[at] for at in sources), kernels=[text.kernels[at] for at in sources])
+    return sources
 
 
 def _period(codes: str, work: frozenset[str]) -> str:

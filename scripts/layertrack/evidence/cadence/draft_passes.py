@@ -31,9 +31,9 @@ def draft_findings(
         seen.update(whole.reading.depth for whole in survey.whole())
     if stated and not stated.is_mtp and seen and stated.layers not in seen:
         raise Refusal(
-            f"the draft depth {stated.layers} from {stated.source} fits no draft pass: they repeat "
-            f"{seen.most_common(1)[0][0]}, which is a count and not evidence. Pass the config of the draft model that "
-            "ran with --draft-config, or leave the draft's depth out to label the target alone."
+            f"the draft depth {stated.layers} from {stated.source} fits no draft pass. Their kernels look like a "
+            f"depth of {seen.most_common(1)[0][0]}, but such a count can be wrong. Pass the config of the draft model "
+            "that ran with --draft-config, or leave the draft's depth out to label the target alone."
         )
     findings.passes = [replace(found, stack=DRAFT) for found in findings.passes]
     findings.left_out = [replace(entry, stack=DRAFT) for entry in findings.left_out]

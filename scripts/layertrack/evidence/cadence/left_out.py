@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate
+from operator import attrgetter
 
 from layertrack.evidence.advice import Remedy
 from layertrack.evidence.cadence.checks import STEPS
@@ -19,6 +20,10 @@ from layertrack.trace.index import GpuEvent
 
 _WORTH_LISTING = 0.1  # of the longest sighting's time, for a run that is of no labelled stack
 _FEWEST_GEMMS = 4  # of a step that runs a model, and not only its head or its sampler
+_NO_FORWARD = Fault("its forward pass is outside the capture or has no guides")
+_UNSETTLED = Fault("the order of its kernels does not show where its layers begin and end", Remedy.LINKS)
+_CUT = Fault("the capture ends inside it")
+_start_of = attrgetter("start_ns")
 
 
 def failed_passes(
@@ -31,7 +36,7 @@ def failed_passes(
         stack, depth = max(labelled, key=labelled.__getitem__, default=("layers", 0))
         in_order = sorted((own for own in model if not own.reading.has_a_rival), key=lambda own: own.edges[0])
         for earlier, own in zip([None, *in_order], in_order, strict=False):
-            fault = survey.faults[own] or (Fault(f"the depth is {depth}") if depth else None)
+            fault = survey.faults[own] or (Fault(f"the model has {depth}") if depth else None)
             if not fault or fault is STEPS or survey.directions[own] is Direction.BACKWARD:
                 continue
             is_accounted_for = own in passes or own.first_mark in taken or own.has_a_mark_in(listed)
@@ -57,8 +62,41 @@ def unexplained_frames(survey: Survey, known: Findings, stack: str) -> Iterator[
         if own := deepest.get(frame):
             yield _entry(own, stack, survey.faults[own] or Fault("no known depth fits it", Remedy.DEPTH))
         elif frame.opened_by == REPLAY or _runs_a_model(chain.text[frame.start : frame.end], survey):
-            reason = f"no like layers are found among the {frame.end - frame.start:,} kernels of {frame.opened_by}"
+            reason = f"no layers repeat among the {frame.end - frame.start:,} kernels of {frame.opened_by}"
             yield LeftOut(chain.gpu.pid, stack, start_ns, reason, Remedy.OTHER_EVIDENCE, last.end_ns)
+
+
+def unexplained_backward(survey: Survey, known: Findings) -> Iterator[LeftOut]:
+    """One entry for the backward work after each forward pass, if `known` neither labels nor lists any of it."""
+    chain, pid = survey.chain, survey.chain.gpu.pid
+    entries: list[Pass | LeftOut] = [*known.passes, *known.left_out]
+    entries = sorted((own for own in entries if own.pid == pid), key=_start_of)
+    forward = [own for own in entries if own.direction == "forward"]
+    starts_ns = list(map(_start_of, forward))
+    explained = {bisect_left(starts_ns, own.start_ns) for own in entries if own.direction == "backward"}
+    runs = [own for own in survey.sightings if survey.directions[own] is Direction.BACKWARD]
+    stretches = [(own.edges[0], own.edges[-1], _backward_fault(own, survey)) for own in runs]
+    stretches += [
+        (frame.start, frame.end, _UNSETTLED)
+        for frame in chain.frames
+        if frame.is_backward and _runs_a_model(chain.text[frame.start : frame.end], survey)
+    ]
+    for start, end, fault in stretches if known.passes else ():
+        start_ns, end_ns = chain.kernels[start].start_ns, chain.kernels[end - 1].end_ns
+        if (turn := bisect_left(starts_ns, start_ns)) in explained:
+            continue
+        explained.add(turn)
+        before = forward[turn - 1] if turn else None
+        fault = fault if isinstance(before, Pass) else _NO_FORWARD
+        stack = (before or known.passes[0]).stack
+        yield LeftOut(pid, stack, start_ns, f"a backward pass: {fault.reason}", fault.remedy, end_ns, "backward")
+
+
+def _backward_fault(own: Sighting, survey: Survey) -> Fault:
+    if not own.end_shown_by and own.frame is survey.chain.frames[-1]:
+        return _CUT
+    fault = survey.faults[own]
+    return fault if fault and fault.remedy is Remedy.FEWER_STEPS else _UNSETTLED
 
 
 def _runs_a_model(codes: str, survey: Survey) -> bool:

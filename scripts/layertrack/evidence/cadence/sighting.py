@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from operator import attrgetter
 
 from layertrack.evidence.cadence.reading import Reading
@@ -62,8 +63,11 @@ class Sighting:
 
     @cached_property
     def end_shown_by(self) -> str | None:
-        if not self.reading.vocabulary.issuperset(self.reading.beside[1]):
-            return "the work that closes the pass"
+        reading, roles = self.reading, self.chain.alphabet.roles
+        if not reading.vocabulary.issuperset(reading.beside[1]):
+            after = takewhile(lambda code: roles[ord(code)] not in "ae", reading.text.codes[reading.edges[-1] :])
+            has_a_head = any(roles[ord(code)] in "gx" for code in set(after) - reading.vocabulary)
+            return "the head" if has_a_head and not self.frame.is_backward else "the work that closes the pass"
         edge = self.frame.closed_by or self._model_call(self.edges[-1] + len(self.reading.usual) // 2)
         return edge and f"the end of {edge}"
 

@@ -34,8 +34,8 @@ class Candidate:
     first_run: tuple[Gpu, Pass]  # only to suggest anchors from
 
     def __str__(self) -> str:
-        kernels = f"; {', '.join(self.kernels)}" if self.kernels else ""
-        return f"{self.depth} ({self.runs} {'run' if self.runs == 1 else 'runs'}{kernels})"
+        layers = "one layer" if self.depth == 1 else f"{self.depth} layers"
+        return f"{layers} in {'one pass' if self.runs == 1 else f'each of {self.runs:,} passes'}"
 
 
 @dataclass
@@ -75,14 +75,6 @@ class Labeller:
             runs = [own for own in model if survey.directions[own] is Direction.FORWARD and not own.reading.has_a_rival]
             if runs and not any(own in self.passes or own.first_mark in self._taken for own in model):
                 yield runs[0].reading.depth, sum(own.kernel_ns for own in runs)
-
-    def backward_runs(self) -> int:
-        """How many there are of about a labelled stack's depth, whether or not they can be labelled."""
-        depths = {found.depth for found in self.passes.values()}
-        return sum(
-            direction is Direction.BACKWARD and any(depth < 2 * own.reading.depth < 3 * depth for depth in depths)
-            for own, direction in self.survey.directions.items()
-        )
 
     def candidates(self) -> list[Candidate]:
         by_depth: defaultdict[int, list[Sighting]] = defaultdict(list)

@@ -37,7 +37,7 @@ class Survey:
         self.sightings = stacks_among(list(_sightings(chain, depths)))
         whole = [own for own in self.sightings if own.start_shown_by and own.end_shown_by and own.reading.signs]
         known = [depth.layers for depth in depths] + [found.depth for found in labelled]
-        if min(known, default=FEWEST_REPEATS) < FEWEST_REPEATS or chain.alphabet.is_a_drafts or not (whole or known):
+        if min(known, default=FEWEST_REPEATS) < FEWEST_REPEATS or chain.alphabet.is_a_drafts or not (whole or labelled):
             self.sightings = _with_shallow_passes(chain, self.sightings, whole)
         self.models = by_model(self.sightings)
         self.directions = directions(self.models)
