@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from heapq import nlargest
+from itertools import repeat
 from typing import NamedTuple
 
 from layertrack.analysis import noise
@@ -19,6 +21,7 @@ from layertrack.view.guides import Guide
 IDLE = "idle"
 MODEL_STAGES = ("forward", "verify")  # those whose layers are split into operators
 NO_STAGE = "other"
+_MOST_CAUSES = 200
 _IN_THE_LAYERS = 0.7  # of a change: with less of it inside guides, no layers are named
 _CLEAR_CHANGE = 0.2  # of a kernel's time; the layers that changed most reach half of this by chance
 _LIKE_NAMING = 0.25  # of the layers' time, by which the two runs' unnamed kernels may differ
@@ -125,13 +128,9 @@ def account(base: Tally, new: Tally) -> Account:
     for cell in cells:
         by_place[(cell.stage, cell.operator) if cell.name else (NO_STAGE, IDLE)].append(cell)
     places = [(*key, _times(own, sides)) for key, own in by_place.items()]
-    causes = [_cause(own, sides) for own in _by_cause(cells, sides)]
-    return Account(
-        sorted(causes, key=lambda cause: -abs(cause.times.gain_ns)),
-        sorted(places, key=lambda place: -abs(place[2].gain_ns)),
-        added_ns,
-        removed_ns,
-    )
+    places.sort(key=lambda place: -abs(place[2].gain_ns))
+    largest = nlargest(_MOST_CAUSES, _by_cause(cells, sides), key=lambda own: abs(_times(own, sides).gain_ns))
+    return Account([_cause(own, sides) for own in largest], places, added_ns, removed_ns)
 
 
 def _in_common_terms(base: Tally, new: Tally) -> list[Tally]:
@@ -152,15 +151,16 @@ def _in_common_terms(base: Tally, new: Tally) -> list[Tally]:
         stage = stage_of.get(cell.name or "", NO_STAGE) if cell.stage == NO_STAGE else cell.stage
         if cell.place not in places:
             return Cell(stage, cell.name, None, None)
-        return cell._replace(stage=stage, operator=cell.operator if has_operators and stage in MODEL_STAGES else None)
+        return Cell(stage, cell.name, cell.operator if has_operators and stage in MODEL_STAGES else None, cell.place)
 
-    def pooled(values: dict[Cell, float]) -> dict[Cell, float]:
-        sums: defaultdict[Cell, float] = defaultdict(float)
-        for cell, value in values.items():
-            sums[common(cell)] += value
-        return dict(sums)
+    def pooled(side: Tally) -> Tally:
+        times_ns, launches = defaultdict[Cell, float](float), defaultdict[Cell, float](float)
+        for cell, time_ns in side.times_ns.items():
+            times_ns[key := common(cell)] += time_ns
+            launches[key] += side.launches.get(cell, 0)
+        return Tally(dict(times_ns), dict(launches), side.guides)
 
-    return [Tally(pooled(side.times_ns), pooled(side.launches), side.guides) for side in (base, new)]
+    return [pooled(base), pooled(new)]
 
 
 def _unnamed_share(side: Tally, places: set[Place]) -> float:
@@ -190,7 +190,12 @@ def _job(cell: Cell) -> tuple[str, object] | None:
 
 
 def _times(cells: list[Cell], sides: list[Tally]) -> Times:
-    return Times(*(round(sum(side.times_ns.get(cell, 0) for cell in cells)) for side in sides))
+    base, new = sides
+    return Times(round(_total(base.times_ns, cells)), round(_total(new.times_ns, cells)))
+
+
+def _total(values: dict[Cell, float], cells: list[Cell]) -> float:
+    return sum(map(values.get, cells, repeat(0.0)))
 
 
 def _cause(cells: list[Cell], sides: list[Tally]) -> Cause:
@@ -210,7 +215,7 @@ def _cause(cells: list[Cell], sides: list[Tally]) -> Cause:
     stack = next((gains_ns for gains_ns in by_stack.values() if sum(gains_ns.values()) > most_ns), None)
     operators = [operator for operator, gain_ns in by_operator.items() if gain_ns > most_ns]
     base_names, names = (sorted(own_ns, key=own_ns.__getitem__, reverse=True) for own_ns in names_ns)
-    before, after = (round(sum(side.launches.get(cell, 0) for cell in cells)) for side in sides)
+    before, after = (round(_total(side.launches, cells)) for side in sides)
     layer_ids = noise.layers_behind(stack) if stack else None
     operator = operators[0] if len(operators) == 1 else None
     named = set(layer_ids or ())

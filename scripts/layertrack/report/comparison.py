@@ -97,14 +97,17 @@ def _in_brief(pair: Pair, *, is_only: bool) -> Iterator[Block]:
         if pair.differences:
             yield tables.stage_table(pair)
         else:
-            yield from (tables.cause_table(pair, _CAUSES_IN_BRIEF), *said.subtotals(pair))
+            yield tables.cause_table(pair, _CAUSES_IN_BRIEF)
+            yield from said.subtotals(pair)
 
 
 def _in_full(pair: Pair, *, is_only: bool) -> Iterator[Block]:
     if not is_only:
         yield Heading(f"{capitalised(said.pair_title(pair))}: {pair.verdict}")
     if _has_causes(pair):
-        yield from (tables.cause_table(pair), *said.subtotals(pair), tables.operator_table(pair))
+        yield tables.cause_table(pair)
+        yield from said.subtotals(pair)
+        yield tables.operator_table(pair)
     yield tables.stage_table(pair)
     kinds = _kinds(pair)
     for kind, stack in kinds[:_KINDS_TOLD]:
