@@ -7,7 +7,7 @@ import pytest
 
 from random_slowdowns import failures
 from support.compared import compare, compared, said
-from support.nested import Kernel, kernel_count, record
+from support.nested import Kernel, embedding, kernel_count, module, record
 from support.product import label
 from support.timed import LAYER, Model, kernels, run_of, saved
 from synthetic import Capture, generate, generate_ranks, merge, random_case
@@ -237,7 +237,7 @@ def test_speculation_is_unlike_work_and_its_first_cause_is_the_draft(tmp_path):
     assert (found["verdict"], found["budgets"][0]["operators"][0]["what"]) == ("unlike", "draft")
 
 
-@pytest.mark.parametrize("seed", [126, 179])
+@pytest.mark.parametrize("seed", [126, 179, 230, 307, 355, 356])
 def test_what_the_captures_edge_left_of_a_step_gets_no_verdict(tmp_path, seed):
     case = random_case(seed)
     whole = generate(case.model, case.capture, seed)
@@ -309,9 +309,10 @@ def test_a_stall_in_one_of_two_steps_is_not_the_steps_length_and_the_headline_te
 
 @pytest.mark.parametrize("end", ["start", "end"])
 def test_kernels_that_the_capture_missed_around_a_lone_step_are_no_gain(tmp_path, end):
-    ahead = [Kernel("embedding", us=5), Kernel("gemm_patches", us=900), Kernel("gemm_input", us=5)]
-    behind = [Kernel("multi_tensor_apply_adam", us=900)] * 3
-    whole = record(*ahead, Model().one_pass(), *behind)
+    layers = Model().one_pass().body[1:]
+    ahead = embedding(), Kernel("gemm_patches", us=900), Kernel("gemm_input")
+    sampler = Kernel("argmax"), Kernel("top_k_top_p_sampling", us=900), Kernel("sample", us=900)
+    whole = record(module("Model", *ahead, *layers), *sampler)
     work = [event for event in whole.events if event["cat"] == "kernel"]
     missed = {event["args"]["correlation"] for event in (work[:2] if end == "start" else work[-2:])}
     cut = [event for event in whole.events if event.get("args", {}).get("correlation") not in missed]

@@ -24,7 +24,7 @@ from layertrack.errors import Refusal
 
 UNLIKE, SLOWER, FASTER, SAME = "unlike", "slower", "faster", "same"
 _UNEVEN = 0.05  # of a step, by which the mean changes otherwise than the median
-_FAR_APART = 1.25  # the longer of the two middle steps over the shorter
+_FAR_APART = 1.5  # the longer of the two middle steps over the shorter
 _MOST_TALLIED = 24  # more steps would not move a cause
 
 
@@ -89,8 +89,7 @@ class Pair:
         ]
         by_layers_ns = noise.spread_by_layers_ns(_layer_gains_ns(self.base, self.new))
         compute = _medians(computes_ns)
-        for times_ns in (_lengths_ns(self._sides), passes_ns, computes_ns):
-            usual = _medians(times_ns)
+        for usual, times_ns in (self.total, self.lengths_ns), (_medians(passes_ns), passes_ns), (compute, computes_ns):
             expected_ns = noise.expected_spread_ns(min(compute), min(usual.without([compute])), by_layers_ns)
             yield usual.gain_ns, noise.step_noise_ns(times_ns, expected_ns, self._pairs)
         # By name, so that a kernel which the two runs only put in different stages cancels out.

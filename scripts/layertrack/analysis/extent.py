@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from layertrack.analysis.causes import NO_STAGE
+from layertrack.analysis.causes import MODEL_STAGES, NO_STAGE
 from layertrack.analysis.ledger import Ledger, Span
 from layertrack.analysis.workload import Cohort, Sample
 
+_FORWARD = MODEL_STAGES[0]  # a capture that misses the drafts does not know it for verifying
 _CLOSING_STAGES = ("sampling", "optimizer")
 
 
@@ -27,15 +28,17 @@ class _OpenStep:
         self.layers = Span(forward[0].start_ns, max(found.end_ns for found in forward)) if forward else None
         self.places: dict[str, list[int]] = {}  # by stage, in the order in which they begin
         for at in sample.step.places:
-            self.places.setdefault(ledger.stage_at(at), []).append(at)
+            stage = ledger.stage_at(at)
+            self.places.setdefault(_FORWARD if stage in MODEL_STAGES else stage, []).append(at)
         self.places.pop(NO_STAGE, None)
 
     def names_in(self, stage: str) -> list[str]:
         return [event.name for event in self.ledger.events_at(self.places[stage])]
 
-    def kernels_ahead(self, stage: str) -> int:
+    def names_ahead(self, stage: str) -> list[str]:
         """Of the first layer."""
-        return sum(self.ledger.starts_ns[at] < self.layers.start_ns for at in self.places[stage]) if self.layers else 0
+        events = self.ledger.events_at(self.places[stage])
+        return [event.name for event in events if self.layers and event.start_ns < self.layers.start_ns]
 
     def may_end_in(self, stage: str) -> bool:
         return self.step.end_ns is None and self.places[stage][-1] == max(own[-1] for own in self.places.values())
@@ -61,7 +64,7 @@ def extent_of(*sides: Cohort) -> Extent:
     stages = [stage for stage in steps[0].places if all(stage in step.places for step in steps)]
     last = max(stages, key=lambda stage: steps[0].places[stage][-1], default=None)
     starts_cut, ends_cut = bool(stages) and _starts_cut(steps, stages[0]), last is not None and _ends_cut(steps, last)
-    if last and ends_cut and len(stages) > 1:
+    if last and ends_cut and last != _FORWARD and len(stages) > 1:
         stages.remove(last)
         ends_cut = False
     spans = [
@@ -72,9 +75,10 @@ def extent_of(*sides: Cohort) -> Extent:
 
 
 def _starts_cut(steps: list[_OpenStep], stage: str) -> bool:
-    """A capture opens in this stage, and with less ahead of the layers than another step has."""
-    most = max(step.kernels_ahead(stage) for step in steps)
-    return any(step.places[stage][0] == 0 and step.kernels_ahead(stage) < most for step in steps)
+    """A step lacks just the first of another's kernels: the capture missed them, or does not show their stage."""
+    ahead = [step.names_ahead(stage) for step in steps]
+    longest = max(ahead, key=len)
+    return any(names == longest[len(longest) - len(names) :] != longest for names in ahead)
 
 
 def _ends_cut(steps: list[_OpenStep], stage: str) -> bool:

@@ -109,7 +109,7 @@ def cohorts_of(run: Run) -> list[Cohort]:
         for key, cohort in _each_step(run, like):
             if same.setdefault(key, cohort) is not cohort:
                 same[key].samples.extend(cohort.samples)
-    found_cohorts = [part for cohort in same.values() for part in _by_context(cohort)]
+    found_cohorts = [_without_doubts(part) for cohort in same.values() for part in _by_context(cohort)]
     return sorted(found_cohorts, key=lambda cohort: -cohort.time_ns)
 
 
@@ -121,9 +121,8 @@ def _each_step(run: Run, like: LikeSteps) -> Iterator[tuple[object, Cohort]]:
     most = max(map(len, mains), default=0)
     for (step, passes), main in zip(steps, mains, strict=True):
         # Without its length or all of its passes, nothing shows that a step is whole.
-        if (most and not main) or (
-            step.end_ns is None and (len(main) < max(most, 1) or _opens_cut(run, step, main[0]))
-        ):
+        is_cut = step.end_ns is None and (len(main) < max(most, 1) or _holds_left_out(run, ledger, step, main[0]))
+        if is_cut or (most and not main):
             continue
         rows, weights, keys = _shapes(main[0], dims) if main else (None, frozenset[tuple[int, int]](), None)
         phase = _SAME_PHASE.get(step.phase, step.phase) if run.names_phases else None
@@ -134,9 +133,20 @@ def _each_step(run: Run, like: LikeSteps) -> Iterator[tuple[object, Cohort]]:
         yield (ledger.pid, load, weights, mark), Cohort(run, ledger, load, weights, [sample], group)
 
 
-def _opens_cut(run: Run, step: Step, first: Pass) -> bool:
-    ahead = (entry for entry in run.left_out if step.start_ns <= entry.start_ns < first.start_ns)
-    return any((entry.pid, entry.stack) == (first.pid, first.stack) for entry in ahead)
+def _holds_left_out(run: Run, ledger: Ledger, step: Step, first: Pass) -> bool:
+    """A backward pass after this one may well be cut: it is measured only if both runs show all of it."""
+    end_ns = ledger.span_of(step).end_ns
+    return any(
+        (entry.pid, entry.stack) == (first.pid, first.stack)
+        and step.start_ns <= entry.start_ns < (end_ns if entry.direction == "forward" else first.start_ns)
+        for entry in run.left_out
+    )
+
+
+def _without_doubts(cohort: Cohort) -> Cohort:
+    """Such a step may lack kernels, so it counts only if there is no other. A compiled backward is always in doubt."""
+    sound = [s for s in cohort.samples if not any(layer.doubt for p in _main_passes(s.passes) for layer in p.layers)]
+    return cohort._replace(samples=sound or cohort.samples)
 
 
 def _main_passes(passes: list[Pass]) -> list[Pass]:

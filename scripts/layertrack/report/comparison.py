@@ -34,7 +34,8 @@ def topic_of(comparison: Comparison, base_caveats: list[Caveat], limit_percent: 
         *_not_shown(len(comparison.pairs) - _PAIRS_LISTED, "more size"),
         *(Sentence(text, style="item") for text in lone),
     ]
-    in_full = [block for pair in told for block in _in_full(pair, is_only=len(kept) == 1)]
+    in_full = [*listed, *(block for pair in told for block in _in_full(pair, is_only=len(kept) == 1))]
+    in_full += [Sentence(text, style="aside") for text in (*left, _METHOD)]
     words = {
         "headline": " ".join(sentence.text for sentence in headline),
         "warnings": [capitalised(warning.text) for warning in warnings],
@@ -48,9 +49,9 @@ def topic_of(comparison: Comparison, base_caveats: list[Caveat], limit_percent: 
         "What changed",
         lead=headline if limit_percent is None else [*headline, said.gate_sentence(comparison, limit_percent)],
         brief=[*listed, *(_in_brief(deciding, is_only=len(kept) == 1) if deciding else ())],
-        full=[*listed, *in_full, *(Sentence(text, style="aside") for text in (*left, _METHOD))],
+        full=in_full,
+        page=[*in_full, *(block for pair in told for block in _every_kernel(pair))],
         drawn=list(_drawing(deciding)) if deciding else (),
-        rest=[block for pair in told for block in _every_kernel(pair)],
         caveats=caveats,
         keys=comparison_keys(comparison, kept, words),
     )
