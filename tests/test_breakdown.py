@@ -138,7 +138,7 @@ def test_an_outlier_says_in_how_many_passes_it_holds(tmp_path):
 
 
 def test_even_layers_are_called_even_and_too_few_are_not_compared(tmp_path):
-    assert "within 3% of its kind" in said(tmp_path, run_of(slowed(1, flash_fwd=58)))
+    assert "within 3% of similar layers" in said(tmp_path, run_of(slowed(1, flash_fwd=58)))
     assert "Layers were not compared" in said(tmp_path, run_of(depth=2))
 
 

@@ -207,3 +207,41 @@ def test_parts_draws_the_stages_on_one_row_above_the_guides(tmp_path, flags):
     order = {e["tid"]: e["args"]["sort_index"] for e in result.events if e["name"] == "thread_sort_index"}
     (tid,) = {one["tid"] for one in slices}
     assert order[tid] == order[result.guides[0]["tid"]] - 1
+
+
+def test_a_stack_that_runs_once_after_the_loop_is_not_ranked_in_a_step(tmp_path):
+    loop = Loop()
+    for _ in range(5):
+        loop.step(annotation="denoise")
+    with loop.inside("nn.Module: Decoder_0"):
+        loop.kernel("conv_in_fprop", 10)
+        for number in range(4):
+            with loop.inside(f"nn.Module: UpBlock_{number}"):
+                for name in ("group_norm", "silu", "conv_fprop") * 2:
+                    loop.kernel(name, 300)
+                    loop.wait(100)
+        loop.kernel("conv_out_fprop", 10)
+    main, once = figures(tmp_path, loop)["breakdown"]
+    assert once["stack"] == "UpBlock" and once["headroom"][0]["saving_us"] > 600
+    assert all(item["saving_us"] < 100 for item in main["headroom"])
+
+
+def test_a_replays_own_communication_gives_no_time_to_foreign_work(tmp_path):
+    loop = Loop()
+    loop.add("cuda_runtime", "cudaGraphLaunch", loop.now_us - 5, 2, correlation=1)
+    loop.beside("other_context_kernel", loop.now_us - 50, 10**4, "kernel")
+    layer = ["rms_norm", "gemm_qkv", "flash_attn", "gemm_out", ALL_REDUCE, "rms_norm", "gemm_up", "silu", "gemm_down"]
+    for at, name in enumerate(["embedding", *layer * DEPTH, "rms_norm", "gemm_head"]):
+        loop.add("kernel", name, loop.now_us + 10 * at, 10, (0, 8 if name == ALL_REDUCE else 7), correlation=1)
+    (kind,) = figures(tmp_path, loop, "--num-layers", DEPTH)["breakdown"][0]["kinds"]
+    assert (kind["wall_us"], kind["other_work_us"]) == (90, 0)
+
+
+def test_a_copy_beside_a_lone_step_adds_no_idle_time(tmp_path):
+    loop = Loop()
+    with loop.inside("step[DECODE bs=8]", "user_annotation"):
+        loop.kernel("fill", 2)
+        loop.wait(1000)
+        loop.beside("Memcpy DtoH", loop.now_us - 5, FORWARD_US // 2)
+        loop.step(annotation="run")
+    assert figures(tmp_path, loop)["steps"][0]["idle_us"] < 100

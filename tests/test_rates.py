@@ -237,3 +237,13 @@ def test_operators_come_before_kernels_in_every_format(tmp_path, flag):
     run(trace(tmp_path), flag, tmp_path / "out")
     text = (tmp_path / "out").read_text(encoding="utf-8")
     assert "silu_and_mul" in text.partition("TB/s")[2].replace("\\_", "_")
+
+
+def test_layers_with_no_collective_are_not_split_where_the_gpu_has_some(tmp_path):
+    source = trace(tmp_path)
+    document = json.loads(source.read_text())
+    last = max((event for event in document["traceEvents"] if event["cat"] == "kernel"), key=lambda event: event["ts"])
+    document["traceEvents"].append(last | {"name": ALL_REDUCE, "ts": last["ts"] + 500, "args": {}})
+    source.write_text(json.dumps(document))
+    up = operators(source, "--tensor-parallel", 8)["up"]
+    assert up["tflops"] is None and "--tensor-parallel" in up["why_no_rate"]

@@ -200,3 +200,36 @@ def test_a_drafts_module_does_not_claim_the_target_that_follows_it(tmp_path):
         loop.run(LAYER * 8 + "gemm_head argmax")
     found = loop.timeline(tmp_path)
     assert [kernels_by_stage(found, step)["draft"] for step in found.steps] == [DRAFT] * 2
+
+
+def test_a_draft_that_is_annotated_as_a_decode_opens_no_step(tmp_path):
+    loop = Loop()
+    for _ in range(3):
+        with loop.scope("draft"):
+            for _ in range(2):
+                with loop.scope("step[DECODE bs=4]"):
+                    loop.run(model(1))
+        with loop.scope("step[TARGET_VERIFY bs=4]"):
+            loop.replay(model(8))
+    found = loop.timeline(tmp_path, 8)
+    assert [kernels_by_stage(found, step) for step in found.steps] == [{"draft": 2 * DRAFT, "verify": TARGET}] * 3
+
+
+def test_the_head_of_a_lost_replay_is_not_the_step_befores(tmp_path):
+    loop = Loop()
+    for is_lost in (False, True, False):
+        loop.replay("" if is_lost else model(8, head=""))
+        loop.now += TARGET * 10 * is_lost
+        loop.run("gemm_head argmax")
+    found = loop.timeline(tmp_path, 8)
+    assert [kernels_by_stage(found, step) for step in found.steps] == [{"forward": TARGET, "sampling": 1}] * 2
+
+
+@pytest.mark.parametrize("depth", [8, None])
+def test_a_pass_that_lost_layers_is_a_step_and_no_smaller_model(tmp_path, depth):
+    loop = Loop()
+    for layers in (8, 4, 8, 8):
+        loop.replay(model(layers))
+        loop.run("argmax")
+    found = loop.timeline(tmp_path, depth)
+    assert [set(kernels_by_stage(found, step)) for step in found.steps] == [{"forward", "sampling"}] * 4

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import compress
 from operator import not_
+from statistics import mode
 from typing import NamedTuple
 
 from layertrack.analysis.groups import Size, by_time
@@ -22,10 +24,12 @@ from layertrack.trace.index import RowId
 
 # These are named as a whole, so that their time does not depend on which of their passes have guides.
 _WHOLE_STAGES = ("draft", "backward", "optimizer")
+_FEWEST_RUNNING = 0.34  # of like steps must hold a stack for it to be typical; some of its passes may lack guides
 _Key = tuple[str, str | None, bool]
 
 
-class LikeSteps(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class LikeSteps:
     """Steps of one phase and size on one GPU."""
 
     ledger: Ledger
@@ -177,6 +181,33 @@ def median_step(ledger: Ledger, alike: Sequence[Pass], row: Passes) -> Step | No
         sorted(span.length_ns for span in spans),
         not sound,
     )
+
+
+class Runs(NamedTuple):
+    """How a group of passes stands to the steps that hold most of them."""
+
+    steps: LikeSteps | None
+    per_step: float  # 0 where the typical step has none, as with a decoder that runs once after the loop
+    is_only_pass: bool  # no step holds another pass of its row
+
+
+class RunCounter:
+    """Of all the passes in one row of guides."""
+
+    def __init__(self, ledger: Ledger, row: Passes, steps: list[LikeSteps]) -> None:
+        self._span_of = {found: ledger.span_of(step) for found in row if (step := ledger.step_of_pass(found))}
+        self._passes_in = Counter(self._span_of.values())
+        self._like_of = {ledger.span_of(step): like for like in steps if like.ledger is ledger for step in like.steps}
+
+    def of(self, alike: Sequence[Pass]) -> Runs:
+        held = [self._span_of[found] for found in alike if found in self._span_of]
+        if not held:
+            return Runs(None, 0, True)
+        like = mode(self._like_of[span] for span in held)
+        running = {span for span in like.measured if span in self._passes_in}
+        is_typical = len(running) >= _FEWEST_RUNNING * len(like.measured)
+        per_step = sum(span in running for span in held) / len(running) if is_typical else 0
+        return Runs(like, per_step, all(self._passes_in[span] == 1 for span in held))
 
 
 def _overlap(first: Stretch, second: Span) -> Span:

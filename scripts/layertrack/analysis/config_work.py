@@ -23,6 +23,7 @@ _NO_CONTEXT = Unknown("no step annotation gives the context's length")
 _WINDOWED = Unknown("what a sliding window reads depends on each request's length")
 _NO_SHARDING = Unknown("the trace does not show how the weights are split among its GPUs; pass --tensor-parallel")
 _UNEVEN = Unknown("the config's heads do not divide among that many GPUs; check --tensor-parallel")
+_HEADS_NOT_SPLIT = Unknown("no collective follows attention, so its heads are not split; check --tensor-parallel")
 _OTHER_TOKENS = Unknown("other ranks' tokens come in here, and the trace does not count them")
 _ACTIVATION_BYTES = 2
 
@@ -45,16 +46,21 @@ class _Matrix(NamedTuple):
 _Products = list[tuple[list[Position], list[_Matrix]]]  # GEMM kernels, and the weights that they multiply by
 
 
-def shards_of(typical: Typical, index: TraceIndex) -> int | None:
-    """How many GPUs share each weight, where the trace shows it."""
+def shards_of(typical: Typical, index: TraceIndex, stated: int | None) -> int | Unknown:
+    """How many GPUs share each weight. `stated` is --tensor-parallel."""
+    if stated:
+        # With data-parallel attention an engine's "TP" splits no heads. No known collective at all proves nothing.
+        is_refuted = stated > 1 and typical.model.ledger.communication and not _sums_heads(typical)
+        return _HEADS_NOT_SPLIT if is_refuted else stated
     world, groups = index.distributed.get("world_size", 1), index.distributed.get("pg_config")
     exchanges = [one.name for one in typical.positions if one.sign is Sign.COMMUNICATION]
     if not exchanges:
-        return 1 if world == 1 else None
+        return 1 if world == 1 else _NO_SHARDING
     # The world's size is the answer only if nothing else is parallel, which would make groups of other sizes.
     sizes = [group.get("pg_size") for group in groups if isinstance(group, dict)] if isinstance(groups, list) else []
     is_one_group = type(world) is int and world > 1 and sizes and all(size in (1, world) for size in sizes)
-    return world if is_one_group and all(map(names.sums_over_ranks, exchanges)) and _sums_heads(typical) else None
+    only_sums = all(map(names.sums_over_ranks, exchanges)) and _sums_heads(typical)
+    return int(world) if is_one_group and only_sums else _NO_SHARDING
 
 
 def _sums_heads(typical: Typical) -> bool:
@@ -63,13 +69,10 @@ def _sums_heads(typical: Typical) -> bool:
     return (op.OUT, op.COMMUNICATION) in pairwise(marks)
 
 
-def config_work(typical: Typical, widths: Widths, load: Load, shards: int | None, *, is_windowed: bool) -> Works:
-    exchanges = [one.name for one in typical.positions if one.sign is Sign.COMMUNICATION]
-    if not shards or (shards > 1 and exchanges and not _sums_heads(typical)):
-        return dict.fromkeys(typical.operators_ns(), _OTHER_TOKENS if shards else _NO_SHARDING)
+def config_work(typical: Typical, widths: Widths, load: Load, shards: int, *, is_windowed: bool) -> Works:
     layer = _Layer(typical.positions, widths, load, shards)
     mlp = dict(layer.mlp())
-    if (exchanges and shards == 1) or any(map(names.routes_tokens, typical.make_up.names)):
+    if (typical.make_up.communicates and shards == 1) or any(map(names.routes_tokens, typical.make_up.names)):
         mlp = dict.fromkeys(mlp, _OTHER_TOKENS)
     return dict(layer.attention(is_windowed=is_windowed)) | mlp
 

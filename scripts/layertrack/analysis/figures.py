@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from layertrack.analysis.budget import Coverage, LikeSteps, Step, coverage_of, like_steps, median_step
+from layertrack.analysis.budget import Coverage, LikeSteps, RunCounter, Runs, Step, coverage_of, like_steps, median_step
 from layertrack.analysis.groups import Size, Sizes, like_passes
 from layertrack.analysis.idle import IdleCauses
 from layertrack.analysis.kinds import ByLayer, kinds_of, kinds_of_intervals
@@ -58,7 +58,9 @@ class Group(NamedTuple):
     doubts: int
     total_ns: int  # of all its guides
     step: Step | None
-    steps: LikeSteps | None  # those that hold most of its passes
+    steps: LikeSteps | None  # these three are those of `Runs`
+    per_step: float
+    is_only_pass: bool
     outliers: list[Outlier]  # the worst first
     stalls: list[Stall]
     recurring: list[Recurring]  # the largest first
@@ -133,27 +135,24 @@ def analyse(
     causes = IdleCauses(index, ledgers.values(), reads_frames=reads_frames)
     steps = [like for ledger in ledgers.values() for like in like_steps(ledger, causes)]
     steps.sort(key=lambda like: -len(like.steps) * (like.total_ns - like.idle_ns))
-    number_of = {(like.ledger, step.start_ns): at for at, like in enumerate(steps) for step in like.steps}
     splitter, sizes, groups, listed = Splitter(index, reference), Sizes(index), [], {}
     for row in rows:
         ledger = Ledger(Gpu(row.pid, row.pid), [], _NO_STEPS) if row.host_thread else ledgers[row.pid]
         measured = measure_row(row, ledger)
+        runs = RunCounter(ledger, measured, steps)
         shown = measured if kept is None else {found: own for found, own in measured.items() if found.index in kept}
         if shown:
             listed[row if kept is None else row.with_only(shown)] = shown
         for size, alike in like_passes(measured, sizes):
             if own_shown := {found: shown[found] for found in alike if found in shown}:
-                held = Counter(number_of.get((ledger, s.start_ns)) for s in map(ledger.step_of_pass, alike) if s)
-                like = next((steps[at] for at, _ in held.most_common() if at is not None), None)
-                groups.append(_group(own_shown, size, median_step(ledger, alike, measured), like, causes, splitter))
+                step = median_step(ledger, alike, measured)
+                groups.append(_group(own_shown, size, step, runs.of(alike), causes, splitter))
     groups.sort(key=lambda group: (group.first.direction != "forward", -group.total_ns))
     coverage = [coverage_of(ledger) for ledger in ledgers.values() if ledger.rows]
     return Figures(listed, groups, coverage, splitter, ledgers, steps, causes)
 
 
-def _group(
-    passes: Passes, size: Size, step: Step | None, steps: LikeSteps | None, causes: IdleCauses, splitter: Splitter
-) -> Group:
+def _group(passes: Passes, size: Size, step: Step | None, runs: Runs, causes: IdleCauses, splitter: Splitter) -> Group:
     guides = [row for own in passes.values() for row in own]
     sound: defaultdict[int, list[Measured]] = defaultdict(list)
     for row in guides:
@@ -181,7 +180,7 @@ def _group(
         len(guides) - sum(map(len, sound.values())),
         sum(row.time_ns for row in guides),
         step,
-        steps,
+        *runs,
         sorted(outliers, key=lambda outlier: -outlier.excess_ns),
         *stalls_of([kind.layers for kind in kinds], causes),
         max(map(widest_share, comparable), default=None),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from layertrack.analysis import operators as op
 from layertrack.analysis.figures import Figures, Group
 from layertrack.analysis.idle import REST
-from layertrack.analysis.rates import Operator, Rate, Rates, passes_in_a_step
+from layertrack.analysis.rates import Operator, Rate, Rates
 
 OPERATOR, COMMUNICATION, IDLE = "operator", "communication", "idle"
 _WORTH_LISTING = 0.005  # of a step
@@ -45,11 +45,11 @@ def headrooms_of(figures: Figures, rates: Rates) -> Iterator[Headroom]:
     together: defaultdict[object, list[int]] = defaultdict(list)
     for at, group in enumerate(figures.groups):
         if any(rates.operators[at].values()):
-            together[(id(group.steps),) if group.steps else at].append(at)
+            together[group.steps if group.per_step else at].append(at)
     for numbers in together.values():
         first = figures.groups[numbers[0]]
         items = list(_operators(numbers, figures, rates))
-        if steps := first.steps:
+        if steps := first.steps if first.per_step else None:
             exposed_ns: float = steps.communication_ns
             idle_ns = {cause.name: cause.idle_ns for cause in steps.idle.causes}
         else:
@@ -64,18 +64,16 @@ def headrooms_of(figures: Figures, rates: Rates) -> Iterator[Headroom]:
 
 
 def _operators(numbers: list[int], figures: Figures, rates: Rates) -> Iterator[Item]:
-    rows: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    runs: defaultdict[tuple[str, str, str], list[tuple[float, Operator]]] = defaultdict(list)
+    groups: dict[tuple[str, str, str], Group] = {}
     for at in numbers:
-        rows[figures.groups[at].first.stack, figures.groups[at].first.direction].append(at)
-    for row in rows.values():
-        groups = [figures.groups[at] for at in row]
-        counts = passes_in_a_step(groups, figures) if groups[0].steps else [1]
-        runs: defaultdict[str, list[tuple[float, Operator]]] = defaultdict(list)
-        for at, group, passes in zip(row, groups, counts, strict=True):
-            for kind in group.kinds:
-                for operator in rates.operators[at][kind.letter]:
-                    runs[operator.name].append((passes * len(kind.layers) * operator.own_ns, operator))
-        yield from (_item(name, own, groups[0]) for name, own in runs.items())
+        group = figures.groups[at]
+        for kind in group.kinds:
+            for operator in rates.operators[at][kind.letter]:
+                key = operator.name, group.first.stack, group.first.direction
+                runs[key].append(((group.per_step or 1) * len(kind.layers) * operator.own_ns, operator))
+                groups.setdefault(key, group)
+    return (_item(key[0], own, groups[key]) for key, own in runs.items())
 
 
 def _item(name: str, runs: list[tuple[float, Operator]], group: Group) -> Item:

@@ -86,8 +86,9 @@ def _lacked(row: Measured, other: Measured) -> tuple[int, float]:
 
 
 def _shared(first: Measured, second: Measured) -> float:
-    common = first.make_up.kernel_counts & second.make_up.kernel_counts
-    return 2 * common.total() / (first.make_up.kernels + second.make_up.kernels or 1)
+    own, other = first.make_up.kernel_counts, second.make_up.kernel_counts
+    common = sum(min(own[name], other[name]) for name in own.keys() & other.keys())
+    return 2 * common / (first.make_up.kernels + second.make_up.kernels or 1)
 
 
 def _letter(number: int) -> str:

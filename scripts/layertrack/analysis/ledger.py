@@ -85,7 +85,7 @@ class Ledger:
         self._spans = {step.start_ns: self._span(step) for step in self.steps}
         cuts_ns = sorted({time_ns for span in self._spans.values() for time_ns in span})
         charged = OwnTime(self.work, self.starts_ns, self._ranks, cuts_ns)
-        self.own_ns, self._idle_until_ns, self._carried_ns = charged.own_ns, charged.idle_until_ns, charged.carried_ns
+        self.own_ns, self.idle_until_ns, self._carried_ns = charged.own_ns, charged.idle_until_ns, charged.carried_ns
         self._joined = charged.joined
         self.start_waits_ns: dict[int, int] = {}  # by place: time that is in no figure
         if self.steps and (waiting := {name for name in names if waits_for_ranks(name, also_communication)}):
@@ -110,7 +110,7 @@ class Ledger:
 
     def whole(self) -> Span:
         """From the GPU's first work to the end of its last."""
-        length_ns = sum(self.own_ns) + self._idle_until_ns[-1] + sum(self.start_waits_ns.values())
+        length_ns = sum(self.own_ns) + self.idle_until_ns[-1] + sum(self.start_waits_ns.values())
         return Span(self.starts_ns[0], self.starts_ns[0] + length_ns)
 
     def time_in(self, stretch: Stretch) -> int:
@@ -169,7 +169,7 @@ class Ledger:
         """Each step's unbroken runs of one stage. Work that only runs beside others breaks none."""
         for step in self.steps:
             places = self.places_in(self.span_of(step))
-            charged = (place for place in compress(places, self.own_at(places)) if not self._is_beside(place))
+            charged = (at for at in compress(places, self.own_at(places)) if not self._is_beside(self.work[at]))
             for stage, run in groupby(charged, key=self.stage_at):
                 events = self.events_at(list(run))
                 yield StageSlice(stage, events[0].start_ns, max(map(end_of, events)))
@@ -180,14 +180,14 @@ class Ledger:
         return sum(own_ns) - sum(compress(own_ns, self._communicate(places)))
 
     def idle_before(self, place: int) -> int:
-        return self._idle_until_ns[place] - self._idle_until_ns[place - 1] if place else 0
+        return self.idle_until_ns[place] - self.idle_until_ns[place - 1] if place else 0
 
     def idle_until(self, time_ns: int) -> int:
         """Since the GPU's first work."""
         place = bisect_left(self.starts_ns, time_ns)
         if place == len(self.work):
-            return self._idle_until_ns[-1] if place else 0
-        return self._idle_until_ns[place] - min(self.starts_ns[place] - time_ns, self.idle_before(place))
+            return self.idle_until_ns[-1] if place else 0
+        return self.idle_until_ns[place] - min(self.starts_ns[place] - time_ns, self.idle_before(place))
 
     def idle_in(self, stretch: Stretch) -> int:
         return self.idle_until(stretch.end_ns) - self.idle_until(stretch.start_ns)
@@ -196,7 +196,7 @@ class Ledger:
         """The idle time in any stretch, cut at its edges."""
         first = max(bisect_right(self.starts_ns, stretch.start_ns), 1)
         end = min(bisect_left(self.starts_ns, stretch.end_ns) + 1, len(self.work))
-        lengths_ns = map(sub, self._idle_until_ns[first:end], self._idle_until_ns[first - 1 : end])
+        lengths_ns = map(sub, self.idle_until_ns[first:end], self.idle_until_ns[first - 1 : end])
         for place in compress(count(first), map(shortest_ns.__le__, lengths_ns)):
             start_ns = max(self.starts_ns[place] - self.idle_before(place), stretch.start_ns)
             if start_ns < (end_ns := min(self.starts_ns[place], stretch.end_ns)):
@@ -246,15 +246,16 @@ class Ledger:
 
         1. A pass's kernels, then the communication and copies in line with them. Of two passes the shorter comes
            first, since the longer would otherwise leave it no time at all.
-        2. In the same way the rest of a stage, such as a head or a pass without guides; then work of no stage.
-        3. Communication on a stream of its own, then copies on one.
+        2. In the same way the rest of a stage, such as a head or a pass without guides. What a pass's own replay
+           exchanges or copies on a stream of its own belongs here. Then work of no stage.
+        3. Other communication on a stream of its own, then copies on one.
         """
         order, ranks, passes = self._pass_order, [], set()
         for place in places:
             event, guide = self.work[place], self.guide_of[place]
             moves = 2 if event.category == "copy" else event.name in self.communication
             if moves and event.stream in self._side_streams:
-                ranks.append(3 * (len(order) + 2) + moves)
+                ranks.append(3 * (len(order) + 2 * (event.correlation not in self._pass_of_replay)) + moves)
             elif found := guide.source if guide else self._pass_of_replay.get(event.correlation):
                 ranks.append(3 * order[found] + moves)
                 passes.add(found)
@@ -264,8 +265,7 @@ class Ledger:
             self.crowded |= passes
         return ranks
 
-    def _is_beside(self, place: int) -> bool:
-        event = self.work[place]
+    def _is_beside(self, event: GpuEvent) -> bool:
         return event.stream in self._side_streams and (event.category == "copy" or event.name in self.communication)
 
     @cached_property
@@ -277,7 +277,8 @@ class Ledger:
     def _pass_of_replay(self) -> dict[object, Pass]:
         """A replay's embedding and head are in no guide, but they are the pass's kernels too."""
         ends = ((layer, found) for found in self._pass_order for layer in (found.layers[0], found.layers[-1]))
-        return {event.correlation: found for layer, found in ends for event in layer.work[:1] if event.correlation}
+        firsts = ((event, found) for layer, found in ends for event in layer.work[:1])
+        return {event.correlation: found for event, found in firsts if event.correlation and not self._is_beside(event)}
 
     @cached_property
     def _side_streams(self) -> set[RowId]:

@@ -176,7 +176,9 @@ class _Finder:
         is_numbered = group.first.depth == self.given.depths[0].layers or min(group.layers) > 0
         is_full = is_numbered and self.widths.full_layers.issuperset(kind.layers)
         is_windowed = bool(self.widths.window and not is_full and (context or 0) > self.widths.window)
-        shards = self.given.tensor_parallel or shards_of(kind.typical, self.index)
+        shards = shards_of(kind.typical, self.index, self.given.tensor_parallel)
+        if isinstance(shards, Unknown):
+            return {}, shards
         return config_work(kind.typical, self.widths, load, shards, is_windowed=is_windowed), UNUSUAL
 
     def _is_configured(self, group: Group, kind: Kind) -> bool:
@@ -196,21 +198,10 @@ class _Finder:
     def _tokens(self, group: Group) -> int | None:
         """A step's tokens are a pass's only if it is the step's one forward pass, and no draft's."""
         first = group.first
-        if first.direction != "forward" or "draft" in first.stack or passes_in_a_step([group], self.figures) != [1]:
+        if first.direction != "forward" or "draft" in first.stack or not group.is_only_pass:
             return None
         speculates = group.steps and any(stage.name == "draft" for stage in group.steps.stages)
         return group.size.tokens or (group.size.batch if first.phase == "decode" and not speculates else None)
-
-
-def passes_in_a_step(groups: Sequence[Group], figures: Figures) -> list[float]:
-    """For groups of one row of guides. A pass outside every step counts as a step of its own."""
-    ledger = figures.ledgers.get(groups[0].first.pid)
-    steps = {
-        step.start_ns if ledger and (step := ledger.step_of_pass(found)) else found
-        for group in groups
-        for found in group.passes
-    }
-    return [len(group.passes) / len(steps) for group in groups]
 
 
 def _mean(sums: Sequence[int | None]) -> float | None:

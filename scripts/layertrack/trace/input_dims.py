@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from layertrack.trace.index import GpuEvent, Launch, Row, TraceIndex
+from layertrack.trace.index import Launch, Row, TraceIndex
 from layertrack.trace.indexer import row_of
 from layertrack.trace.reread import events_holding
 from layertrack.trace.times import to_ns
@@ -123,11 +123,6 @@ class InputDims:
         calls = _read[self._index].get(launch.thread, [])
         end = bisect_right(calls, launch.start_ns, key=_start_of)
         return next((c for c in reversed(calls[max(end - _DEEPEST, 0) : end]) if c.end_ns > launch.start_ns), None)
-
-    def gemm_shapes(self, events: Iterable[GpuEvent]) -> tuple[tuple[int, int, int, int], ...]:
-        """Batch, M, N and K of each product that launched some of these, in order."""
-        calls = dict.fromkeys(self.of(event.launch) for event in events)
-        return tuple(call.shape[:4] for call in calls if call and isinstance(call.shape, Gemm))
 
 
 def _calls(index: TraceIndex) -> dict[Row, list[Call]]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from operator import attrgetter
 
+from layertrack.evidence.advice import Remedy
 from layertrack.evidence.model import UNKNOWN_PHASE, LeftOut, Pass
 from layertrack.evidence.steps.order import LaunchOrder
 from layertrack.evidence.steps.scopes import annotation_at
@@ -17,7 +18,7 @@ from layertrack.evidence.steps.stages import Staged, staged
 from layertrack.evidence.steps.timeline import NO_STEP, OTHER, STAGES, Step, Timeline
 from layertrack.evidence.steps.turns import TAKES_IN_REQUESTS, Loop, Turn
 from layertrack.trace.calls import KERNEL, REPLAY, call_kind
-from layertrack.trace.index import Gpu, TraceIndex
+from layertrack.trace.index import Gpu, Launch, TraceIndex
 
 _STAGE_OF_MARK = {"F": "forward", "L": "forward", "V": "verify", "S": "sampling", "B": "backward", "O": "optimizer"}
 _STAGE_OF_MARK |= dict.fromkeys("MAD", "draft")
@@ -42,8 +43,9 @@ class _Measurer:
     def __init__(self, found: Staged, left_out: Sequence[LeftOut]) -> None:
         self.found, self.order, self.work, self.loop = found, found.order, found.order.gpu.work, Loop(found)
         self.turns = self.loop.turns()
-        own = (entry for entry in left_out if entry.pid == self.order.gpu.pid and entry.stack == found.main_stack)
-        self.left_out_ns = sorted(map(_start_of, own))
+        own = sorted((entry for entry in left_out if entry.pid == self.order.gpu.pid), key=_start_of)
+        self.left_out_ns = [one.start_ns for one in own if (one.stack, one.direction) == (found.main_stack, "forward")]
+        self.damaged_ns = [one.start_ns for one in own if one.remedy is Remedy.FEWER_STEPS]
         calls = (call for thread in self.order.threads for call in thread.launches if not call.work)
         self.empty = sorted((call for call in calls if call_kind(call.name) in (KERNEL, REPLAY)), key=_start_of)
 
@@ -87,16 +89,27 @@ class _Measurer:
             may_wait = not following or TAKES_IN_REQUESTS.search(phase) or (phase == UNKNOWN_PHASE and are_rare)
             ends_early = phase != turn.phase or bool(pauses_after and may_wait)
             own = range(places.start, cut) if ends_early else places
-            is_lost = self._is_lost(turn)
-            why = "the profiler lost some of its kernels" if is_lost else self._why_unknown(turn, following, places)
+            loss = self._loss(turn, places)
+            why = loss or self._why_unknown(turn, following, places)
             end_ns = None
             if not why and places.stop < len(work):
                 last_ns = max(map(_end_of, work[own.start : own.stop])) if ends_early else work[own.stop].start_ns
                 end_ns = min(last_ns, work[own.stop].start_ns)
+            elif loss:
+                own = self._before_next_replay(turn, own)
             elif len(turns) == 1:
                 own = self._without_fringes(own, stage_of)
             name = turn.annotation.name if turn.annotation else None
-            yield Step(own, work[own.start].start_ns, end_ns, why, is_lost, turn.phase, name)
+            yield Step(own, work[own.start].start_ns, end_ns, why, bool(loss), turn.phase, name)
+
+    def _before_next_replay(self, turn: Turn, places: range) -> range:
+        """A lost replay after the sampler was the next step's, and so is what follows it, such as an eager head."""
+        sampler = self.found.marks.find(b"S", turn.start, turn.end)
+        lost = self._empty_calls(sampler, turn.end) if sampler >= 0 else []
+        if not (replay := next((call for call in lost if call_kind(call.name) == REPLAY), None)):
+            return places
+        later = self.order.places[bisect_left(self.order.times_ns, replay.start_ns) : turn.end]
+        return range(places.start, min(filter(places[1:].__contains__, later), default=places.stop))
 
     def _without_fringes(self, places: range, stage_of: bytes) -> range:
         """A lone step's preparation may have run beside a step that was not captured: the wait after it is not idle."""
@@ -104,11 +117,12 @@ class _Measurer:
         first, end = places.stop - len(stages.lstrip(_OTHER)), places.start + len(stages.rstrip(_OTHER))
         if first >= end:
             return places
-        light_ns = _FRINGE_SHARE * (work[end - 1].end_ns - work[first].start_ns)
-        before, after = (
-            sum(e.end_ns - e.start_ns for e in part) for part in (work[places.start : first], work[end : places.stop])
-        )
-        return range(first if before < light_ns else places.start, end if after < light_ns else places.stop)
+        start_ns, end_ns = work[first].start_ns, work[end - 1].end_ns
+        # What runs beside the step, such as a cache's copy, makes no fringe heavy.
+        before_ns = sum(min(event.end_ns, start_ns) - event.start_ns for event in work[places.start : first])
+        after_ns = sum(max(event.end_ns - max(event.start_ns, end_ns), 0) for event in work[end : places.stop])
+        light_ns = _FRINGE_SHARE * (end_ns - start_ns)
+        return range(first if before_ns < light_ns else places.start, end if after_ns < light_ns else places.stop)
 
     def _first_place(self, turn: Turn) -> int:
         """Work that runs beside the step before, such as this one's preparation, does not end that step."""
@@ -130,16 +144,23 @@ class _Measurer:
         rest = range(places.start + (known or len(places)), min(places.stop + 1, len(work)))
         return max(((work[at].start_ns - work[at - 1].end_ns, at) for at in rest if at), default=(0, places.stop))
 
-    def _is_lost(self, turn: Turn) -> bool:
-        if turn.start < self.order.first_launched:
-            return False
+    def _empty_calls(self, start: int, end: int) -> list[Launch]:
+        """The launches between two positions whose work is not in the trace."""
         times_ns = self.order.times_ns
-        first, end = (
-            bisect_left(self.empty, times_ns[min(at, len(times_ns) - 1)], key=_start_of)
-            for at in (turn.start, turn.end)
+        first, stop = (
+            bisect_left(self.empty, times_ns[min(at, len(times_ns) - 1)], key=_start_of) for at in (start, end)
         )
-        kinds = Counter(call_kind(call.name) for call in self.empty[first:end])
-        return bool(kinds[REPLAY]) or kinds[KERNEL] >= max(_FEWEST_LOST, _LOST_SHARE * (turn.end - turn.start))
+        return self.empty[first:stop]
+
+    def _loss(self, turn: Turn, places: range) -> str | None:
+        """Launches without work prove one. Inside a replay, only a pass that was left out for it shows one."""
+        empty = self._empty_calls(turn.start, turn.end) if turn.start >= self.order.first_launched else []
+        kinds = Counter(call_kind(call.name) for call in empty)
+        if kinds[REPLAY] or kinds[KERNEL] >= max(_FEWEST_LOST, _LOST_SHARE * (turn.end - turn.start)):
+            return "the profiler lost some of its kernels"
+        first_ns, last_ns = self.work[places[0]].start_ns, self.work[places[-1]].start_ns
+        is_damaged = bisect_left(self.damaged_ns, first_ns) < bisect_right(self.damaged_ns, last_ns)
+        return "the profiler may have lost some of its kernels" if is_damaged else None
 
     def _why_unknown(self, turn: Turn, following: Turn | None, places: range) -> str | None:
         if not following or places.stop == len(self.work):

@@ -34,7 +34,10 @@ def lesser_calls(calls: list[Call], order: LaunchOrder, *, speculates: bool) -> 
     depth = max(map(order.repeats, samples))
     if not speculates:
         sampled = (c for c in rest if _SAMPLER_NEXT.match(hints, hints.rfind(b"g", 0, c.positions.stop) + 1))
-        return known | {call for call in sampled if order.repeats(call.positions) < _DRAFT_DEPTH * depth}
+        smaller = {call for call in sampled if order.repeats(call.positions) < _DRAFT_DEPTH * depth}
+        # Another model runs in every step. A short pass now and then is the target's, and has lost kernels.
+        targets_count = len(sure) + len(rest) - len(smaller)
+        return known | smaller if len(smaller) >= max(2, targets_count - 1) else known
     if annotated and b"d" in hints:  # vLLM annotates each of the target's passes
         return known.union(rest)
     time_ns = median(map(order.time_ns, samples))

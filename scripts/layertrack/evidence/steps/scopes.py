@@ -64,7 +64,15 @@ class HostSigns:
         steps = [Annotated(self._under(s), name, s.name) for s in scopes if (name := read_step_name(s.name))]
         steps = sorted((s for s in steps if s.positions), key=lambda s: (s.positions.start, -s.positions.stop))
         self.profiler_steps = [step for step in steps if step.name.phase == UNKNOWN_PHASE]
-        self.engine_steps = list(_innermost([s for s in steps if s.name.phase != UNKNOWN_PHASE]))
+        self.engine_steps = list(_innermost(self._of_the_target([s for s in steps if s.name.phase != UNKNOWN_PHASE])))
+
+    def _of_the_target(self, steps: list[Annotated]) -> list[Annotated]:
+        """SGLang annotates a draft's passes too, as step[DECODE] or step[EXTEND], inside the draft's own scope."""
+        drafts = bytearray(len(self._order))
+        for span in (*self._spans["A"], *self._spans["D"], *self.draft_modules):
+            paint(drafts, span, "D")
+        named = (step for step in steps if "draft" not in step.name.phase)
+        return [step for step in named if drafts.find(0, step.positions.start, step.positions.stop) >= 0]
 
     def _under(self, scope: Scope) -> range:
         return self._order.between(scope.start_ns, scope.end_ns)
@@ -119,10 +127,9 @@ def _on_the_gpu(order: LaunchOrder) -> list[Scope]:
 
 
 def _innermost(steps: list[Annotated]) -> Iterator[Annotated]:
-    """The target's annotations, each with the details of the one around it."""
-    targets = [step for step in steps if "draft" not in step.name.phase]
+    """Each with the details of the one around it."""
     outer: Annotated | None = None
-    for step, following in zip(targets, [*targets[1:], None], strict=False):
+    for step, following in zip(steps, [*steps[1:], None], strict=False):
         if outer and step.positions.stop <= outer.positions.stop:
             step = step._replace(name=step.name.with_details_of(outer.name))
         if following and following.positions.start < step.positions.stop:

@@ -48,7 +48,7 @@ def staged(order: LaunchOrder, passes: Sequence[Pass] = (), *, is_draft_stated: 
     for call in lesser:
         paint(marks, call.positions, "g" if not speculates else "A" if builds_a_tree(call, order) else behind)
     close_gaps(marks, order)
-    return Staged(order, host, marks, forward, main, len(lesser) > 1 and not speculates)
+    return Staged(order, host, marks, forward, main, bool(lesser) and not speculates)
 
 
 def _mark_passes(marks: bytearray, order: LaunchOrder, passes: Sequence[Pass]) -> dict[str, list[range]]:
