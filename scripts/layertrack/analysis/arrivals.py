@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress, count
@@ -18,10 +18,10 @@ from layertrack.analysis.captures import Origin, origin_of
 from layertrack.analysis.figures import Figures
 from layertrack.analysis.ledger import Ledger
 from layertrack.analysis.measure import Measured
-from layertrack.analysis.own_time import name_of
+from layertrack.analysis.own_time import end_of, name_of, start_of
 from layertrack.evidence.model import Pass
 from layertrack.evidence.names import HAND_OVER, may_send_first, waits_for_ranks
-from layertrack.trace.index import RowId, TraceIndex
+from layertrack.trace.index import GpuEvent, RowId, TraceIndex
 from layertrack.trace.indexer import ODD_EVENT, row_of
 from layertrack.trace.reread import events_holding
 from layertrack.trace.times import to_ns
@@ -33,28 +33,14 @@ _TWICE_A_LAYER = 1.5  # on average, since a guide's edge may fall between the tw
 StatedGroups = Mapping[tuple[RowId, RowId, int], str]  # by a kernel's pid, stream and start
 
 
-class Arrival(NamedTuple):
-    """At one collective."""
-
-    start_ns: int  # one that was launched early only begins when the kernel ahead of it has ended
-    end_ns: int
-    own_ns: int
-    place: int  # in the GPU's work
-    idle_until_ns: int  # all the GPU's idle time before it
-    pass_at: int | None  # in `Rank.passes`; None in a step without labels, or under a guide in doubt
-    layer_id: int
-
-    @property
-    def length_ns(self) -> int:
-        return self.end_ns - self.start_ns
-
-
 class Channel(NamedTuple):
     """Collectives that are taken to be of one group of ranks."""
 
     name: str
     group: str | None  # as its kernels state it
-    slot: tuple[str, int] | None  # where nothing states it: which one of its name in a layer, or else the stage
+    # Where nothing states it: which one of its name in a layer, or else the stage. One kernel may serve several groups:
+    # attention's, the experts' and the gradients'.
+    slot: tuple[str, int] | None
 
 
 class Visit(NamedTuple):
@@ -81,6 +67,22 @@ class RankPass(NamedTuple):
     pass_index: int
     start_ns: int
     end_ns: int
+    start_wait_ns: int  # for another rank's profiler, as far as this rank alone shows it
+    step_start_ns: int
+    stage: str
+
+
+class Arrivals(NamedTuple):
+    """Columns, with a position for each collective."""
+
+    places: array[int]  # in the GPU's work
+    ends_ns: array[int]
+    lengths_ns: array[int]  # one that was launched early only begins when the kernel ahead of it has ended
+    own_ns: array[int]
+    passes: list[RankPass | None]  # None in a step without labels
+
+    def start_ns(self, at: int) -> int:
+        return self.ends_ns[at] - self.lengths_ns[at]
 
 
 class Work(NamedTuple):
@@ -92,6 +94,7 @@ class Columns(NamedTuple):
     """Of the ledger, by place."""
 
     own_ns: array[int]  # 0 for a collective
+    idle_until_ns: array[int]
     layer_ids: array[int]
     work_at: array[int]  # in `works`
     works: list[Work]
@@ -104,7 +107,7 @@ class Rank:
     origin: Origin
     stacks: frozenset[tuple[str, int]]  # each with its first layer, which tells pipeline stages apart
     passes: list[RankPass]
-    arrivals: list[Arrival]
+    arrivals: Arrivals
     channels: dict[Channel, list[Visit]]
     columns: Columns
     compute_ns: dict[LayerKey, float]  # the median own time outside communication
@@ -135,50 +138,37 @@ def _stated_groups(index: TraceIndex) -> Iterator[tuple[tuple[RowId, RowId, int]
 def _rank(origin: Origin, figures: Figures, guides: list[Measured], waiting: set[str], stated: StatedGroups) -> Rank:
     ledger = guides[0].ledger
     # A recomputation runs within its backward pass.
-    passes = list({row.guide.source: None for row in guides if row.guide.source.direction != "recompute"})
-    passes.sort(key=attrgetter("start_ns"))
-    own = [RankPass(p.stack, p.direction, p.phase, p.index, p.start_ns, p.end_ns) for p in passes]
+    sources = {row.guide.source: None for row in guides if row.guide.source.direction != "recompute"}
+    passes = {found: _rank_pass(ledger, found) for found in sorted(sources, key=start_of)}
     places = list(compress(count(), map(waiting.__contains__, map(name_of, ledger.work))))
-    steps = _Steps(ledger, passes, own)
     sends = _sends(ledger, places)
-    places = [place for place in places if place not in sends]
-    arrivals = list(_arrivals(ledger, places, steps))
+    arrivals = _arrivals(ledger, [place for place in places if place not in sends], passes)
     sound = [row for row in guides if not row.guide.layer.doubt]
     return Rank(
         f"GPU {ledger.pid}",
         ledger.pid,
         origin,
         frozenset((found.stack, min(layer.layer_id for layer in found.layers)) for found in passes),
-        own,
+        list(passes.values()),
         arrivals,
-        _channels(ledger, arrivals, steps, None if origin.has_one_group else stated),
-        _columns(ledger, figures, sound, places),
+        _channels(ledger, arrivals, list(passes.values()), None if origin.has_one_group else stated),
+        _columns(ledger, figures, sound, arrivals),
         _compute_ns(sound, waiting | ledger.communication),
     )
 
 
-class _Steps:
-    """The labelled passes of each step."""
-
-    def __init__(self, ledger: Ledger, passes: list[Pass], own: list[RankPass]) -> None:
-        self.passes, self._ledger, self._at = own, ledger, dict(zip(passes, count()))
-        self._starts_ns = [found.start_ns for found in own]
-        steps = map(ledger.step_of_pass, passes)
-        self.start_of = [step.start_ns if step else found.start_ns for step, found in zip(steps, own, strict=True)]
-        self._stages = [ledger.stage_at(bisect_left(ledger.starts_ns, found.start_ns)) for found in own]
-
-    def pass_at(self, place: int) -> int | None:
-        """Outside the layers a collective goes with a pass of its own step: the one before, if that is its stage."""
-        guide, time_ns = self._ledger.guide_of[place], self._ledger.starts_ns[place]
-        if guide and guide.source.direction != "recompute":
-            return self._at.get(guide.source)
-        before = bisect_right(self._starts_ns, time_ns) - 1
-        if before >= 0 and time_ns < self.passes[before].end_ns:
-            return before
-        step = self._ledger.step_at(time_ns)
-        near = [at for at in (before, before + 1) if 0 <= at < len(self.passes)]
-        near = [at for at in near if step and self.start_of[at] == step.start_ns]
-        return min(near, key=lambda at: self._stages[at] != self._ledger.stage_at(place), default=None)
+def _rank_pass(ledger: Ledger, found: Pass) -> RankPass:
+    return RankPass(
+        found.stack,
+        found.direction,
+        found.phase,
+        found.index,
+        found.start_ns,
+        found.end_ns,
+        found.end_ns - found.start_ns - ledger.time_in(found),
+        (ledger.step_of_pass(found) or found).start_ns,
+        ledger.stage_at(bisect_left(ledger.starts_ns, found.start_ns)),
+    )
 
 
 def _sends(ledger: Ledger, places: list[int]) -> set[int]:
@@ -198,55 +188,72 @@ def _sends(ledger: Ledger, places: list[int]) -> set[int]:
     return sends
 
 
-def _arrivals(ledger: Ledger, places: list[int], steps: _Steps) -> Iterator[Arrival]:
-    work, seen = ledger.work, 0
+def _arrivals(ledger: Ledger, places: list[int], passes: dict[Pass, RankPass]) -> Arrivals:
+    own_ns = (ledger.own_ns[place] + ledger.start_waits_ns.get(place, 0) for place in places)
+    in_order = list(passes.values())
+    return Arrivals(
+        array("q", places),
+        array("q", map(end_of, ledger.events_at(places))),
+        array("q", _lengths_ns(ledger.work, places)),
+        array("q", own_ns),
+        [
+            ((guide := ledger.guide_of[place]) and passes.get(guide.source)) or _pass_near(ledger, place, in_order)
+            for place in places
+        ],
+    )
+
+
+def _lengths_ns(work: list[GpuEvent], places: list[int]) -> Iterator[int]:
     stream_ends_ns: dict[RowId, int] = {}
+    stream_and_end, seen = attrgetter("stream", "end_ns"), 0
     for place in places:
-        stream_ends_ns.update(map(attrgetter("stream", "end_ns"), work[seen:place]))
-        event, guide, seen = work[place], ledger.guide_of[place], place
-        yield Arrival(
-            min(max(event.start_ns, stream_ends_ns.get(event.stream, 0)), event.end_ns),
-            event.end_ns,
-            ledger.own_ns[place] + ledger.start_waits_ns.get(place, 0),
-            place,
-            ledger.idle_until(event.start_ns),
-            steps.pass_at(place),
-            guide.layer.layer_id if guide else NO_LAYER,
-        )
+        stream_ends_ns.update(map(stream_and_end, work[seen:place]))
+        event, seen = work[place], place
+        yield max(event.end_ns - max(event.start_ns, stream_ends_ns.get(event.stream, 0)), 0)
+
+
+def _pass_near(ledger: Ledger, place: int, passes: list[RankPass]) -> RankPass | None:
+    """Outside the layers a collective goes with a pass of its own step: the one before, if that is its stage."""
+    time_ns = ledger.starts_ns[place]
+    begun = bisect_right(passes, time_ns, key=start_of)
+    if begun and time_ns < passes[begun - 1].end_ns:
+        return passes[begun - 1]
+    step = ledger.step_at(time_ns)
+    near = [found for found in passes[max(begun - 1, 0) : begun + 1] if step and found.step_start_ns == step.start_ns]
+    return min(near, key=lambda found: found.stage != ledger.stage_at(place), default=None)
 
 
 def _channels(
-    ledger: Ledger, arrivals: list[Arrival], steps: _Steps, stated: StatedGroups | None
+    ledger: Ledger, arrivals: Arrivals, passes: list[RankPass], stated: StatedGroups | None
 ) -> dict[Channel, list[Visit]]:
     """`stated` is None where the rank is in only one group."""
+    events, guides = ledger.events_at(arrivals.places), [ledger.guide_of[place] for place in arrivals.places]
+    groups = _groups(events, stated) if stated else [None] * len(events)
     series: defaultdict[tuple[str, str | None, int], list[int]] = defaultdict(list)
-    groups = _groups(ledger, arrivals, stated or {})
-    for at, (arrival, group) in enumerate(zip(arrivals, groups, strict=True)):
-        name = ledger.work[arrival.place].name
+    for at, (event, guide, group, found) in enumerate(zip(events, guides, groups, arrivals.passes, strict=True)):
         # Outside the layers, a send or a receive is a hand-over between pipeline stages.
-        if arrival.pass_at is not None and not (arrival.layer_id == NO_LAYER and HAND_OVER.search(name)):
-            series[name, group, steps.start_of[arrival.pass_at]].append(at)
-    spans_ns: dict[int, tuple[int, int]] = {}
-    for step, found in zip(steps.start_of, steps.passes, strict=True):
-        spans_ns[step] = spans_ns.get(step, (found.start_ns,))[0], found.end_ns
+        if found and (guide or not HAND_OVER.search(event.name)):
+            series[event.name, group, found.step_start_ns].append(at)
+    starts_ns = {found.step_start_ns: found.start_ns for found in reversed(passes)}
+    ends_ns = {found.step_start_ns: found.end_ns for found in passes}
     channels = defaultdict(list)
     for (name, group, step), positions in series.items():
-        own, (start_ns, end_ns) = [arrivals[at] for at in positions], spans_ns[step]
-        inner = range(*(bisect_left(own, ns, key=attrgetter("start_ns")) for ns in (start_ns, end_ns)))
-        slots = [None] * len(own) if group or stated is None else _slots(ledger, own, inner)
+        inner = range(*(bisect_left(positions, ns, key=arrivals.start_ns) for ns in (starts_ns[step], ends_ns[step])))
         by_slot: defaultdict[tuple[str, int] | None, dict[int, int]] = defaultdict(dict)
-        for number, (at, slot) in enumerate(zip(positions, slots, strict=True)):
-            if not ((guide := ledger.guide_of[arrivals[at].place]) and guide.layer.doubt):
-                by_slot[slot][number] = at
-        for slot, numbered in by_slot.items():
-            visit = Visit(numbered, len(own), inner, own[max(numbered)].end_ns, end_ns - start_ns)
-            channels[Channel(name, group, slot)].append(visit)
-    return {channel: sorted(visits, key=attrgetter("end_ns")) for channel, visits in channels.items()}
+        seen: defaultdict[object, int] = defaultdict(int)
+        for number, at in enumerate(positions):
+            seen[guide := guides[at]] += 1
+            slot = ("layer", seen[guide]) if guide else (ledger.stage_at(arrivals.places[at]), number >= inner.start)
+            if not (guide and guide.layer.doubt):
+                by_slot[None if group or stated is None else slot][number] = at
+        for own_slot, numbered in by_slot.items():
+            end_ns, span_ns = arrivals.ends_ns[numbered[max(numbered)]], ends_ns[step] - starts_ns[step]
+            channels[Channel(name, group, own_slot)].append(Visit(numbered, len(positions), inner, end_ns, span_ns))
+    return {channel: sorted(visits, key=end_of) for channel, visits in channels.items()}
 
 
-def _groups(ledger: Ledger, arrivals: list[Arrival], stated: StatedGroups) -> list[str | None]:
+def _groups(events: list[GpuEvent], stated: StatedGroups) -> list[str | None]:
     """A kernel that was launched before the capture opened states none. It takes its namesakes', if they agree."""
-    events = [ledger.work[arrival.place] for arrival in arrivals]
     groups = [stated.get((event.pid, event.stream, event.start_ns)) for event in events]
     known = defaultdict(set)
     for event, group in compress(zip(events, groups, strict=True), groups):
@@ -258,20 +265,10 @@ def _groups(ledger: Ledger, arrivals: list[Arrival], stated: StatedGroups) -> li
     ]
 
 
-def _slots(ledger: Ledger, arrivals: list[Arrival], inner: range) -> Sequence[tuple[str, int] | None]:
-    """One kernel may serve several groups: attention's, the experts' and the gradients'."""
-    seen, slots = Counter[object](), []
-    for number, arrival in enumerate(arrivals):
-        guide = ledger.guide_of[arrival.place]
-        seen[guide] += 1
-        slots.append(("layer", seen[guide]) if guide else (ledger.stage_at(arrival.place), number >= inner.start))
-    return slots
-
-
-def _columns(ledger: Ledger, figures: Figures, guides: list[Measured], collectives: list[int]) -> Columns:
+def _columns(ledger: Ledger, figures: Figures, guides: list[Measured], arrivals: Arrivals) -> Columns:
     own_ns, layer_ids = array("q", ledger.own_ns), array("i", [NO_LAYER]) * len(ledger.work)
     operators = list(map(ledger.stage_at, range(len(ledger.work))))
-    for place in collectives:
+    for place in arrivals.places:
         own_ns[place] = 0
     for row in guides:
         named, places = figures.splitter.split(row).operators, row.places
@@ -283,7 +280,7 @@ def _columns(ledger: Ledger, figures: Figures, guides: list[Measured], collectiv
                 operators[place], layer_ids[place] = operator, row.layer_id
     numbers: defaultdict[tuple[str, str], int] = defaultdict(count().__next__)
     work_at = array("I", map(numbers.__getitem__, zip(operators, map(name_of, ledger.work), strict=True)))
-    return Columns(own_ns, layer_ids, work_at, [Work(*work) for work in numbers])
+    return Columns(own_ns, ledger._idle_until_ns, layer_ids, work_at, [Work(*work) for work in numbers])
 
 
 def _compute_ns(guides: list[Measured], shared: set[str]) -> dict[LayerKey, float]:

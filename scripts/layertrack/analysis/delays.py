@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from layertrack.analysis.arrivals import Arrival, Rank, RankPass
+from layertrack.analysis.arrivals import Rank, RankPass
 from layertrack.analysis.meetings import Meeting
 
 
@@ -25,19 +25,24 @@ class Way(NamedTuple):
     at: int
 
     @property
-    def arrival(self) -> Arrival:
-        return self.rank.arrivals[self.at]
+    def labelled(self) -> RankPass:
+        found = self.rank.arrivals.passes[self.at]
+        assert found  # only those of labelled passes are paired
+        return found
 
     @property
-    def labelled(self) -> RankPass:
-        at = self.arrival.pass_at
-        assert at is not None  # only those of labelled passes are paired
-        return self.rank.passes[at]
+    def length_ns(self) -> int:
+        return self.rank.arrivals.lengths_ns[self.at]
+
+    @property
+    def layer_id(self) -> int:
+        return self.rank.columns.layer_ids[self.rank.arrivals.places[self.at]]
 
     @property
     def places(self) -> slice:
         """With the work that runs beside the last collective: a rank that waits in it gets that done meanwhile."""
-        return slice(self.rank.arrivals[self.since].place, self.arrival.place)
+        places = self.rank.arrivals.places
+        return slice(places[self.since], places[self.at])
 
     @property
     def work_ns(self) -> int:
@@ -45,12 +50,13 @@ class Way(NamedTuple):
 
     @property
     def idle_ns(self) -> int:
-        return self.arrival.idle_until_ns - self.rank.arrivals[self.since].idle_until_ns
+        until_ns, places = self.rank.columns.idle_until_ns, self.rank.arrivals.places
+        return until_ns[places[self.at]] - until_ns[places[self.since]]
 
     @property
     def held_ns(self) -> int:
         """In other groups' collectives."""
-        return sum(arrival.own_ns for arrival in self.rank.arrivals[self.since + 1 : self.at])
+        return sum(self.rank.arrivals.own_ns[self.since + 1 : self.at])
 
 
 @dataclass(eq=False, slots=True)
@@ -80,7 +86,7 @@ def delays_of(meetings: list[Meeting]) -> list[Delay]:
     groups = {meeting.ranks for meeting in meetings}
     bits = {rank: 1 << at for at, rank in enumerate({rank for group in groups for rank in group})}
     members = {group: sum(map(bits.__getitem__, group)) for group in groups}
-    met_with = {rank: [0] * len(rank.arrivals) for rank in bits}
+    met_with = {rank: [0] * len(rank.arrivals.places) for rank in bits}
     for group, arrivals in meetings:
         for rank, at in zip(group, arrivals, strict=True):
             met_with[rank][at] = members[group]
@@ -105,10 +111,9 @@ def _last_met(met_with: list[int], at: int, members: int) -> int:
 
 
 def _delay(group: tuple[Rank, ...], ways: list[Way]) -> Delay:
-    arrivals = [way.arrival for way in ways]
-    lengths_ns = [arrival.length_ns for arrival in arrivals]
+    lengths_ns = [rank.arrivals.lengths_ns[at] for rank, _, at in ways]
     shortest_ns = min(lengths_ns)
-    waits_ns = [min(ns - shortest_ns, arrival.own_ns) for ns, arrival in zip(lengths_ns, arrivals, strict=True)]
+    waits_ns = [min(rank.arrivals.lengths_ns[at] - shortest_ns, rank.arrivals.own_ns[at]) for rank, _, at in ways]
     return Delay(group, ways, lengths_ns.index(shortest_ns), waits_ns, any(way.since < 0 for way in ways))
 
 
@@ -117,7 +122,7 @@ def _source(delay: Delay, delay_at: dict[Rank, dict[int, Delay]]) -> Delay | Non
     late = delay.late
     if delay.is_opening or late.since + 1 == late.at:
         return delay
-    lateness_ns = fmean(way.arrival.length_ns for way in delay.others) - late.arrival.length_ns
+    lateness_ns = fmean(way.length_ns for way in delay.others) - late.length_ns
     if 2 * (late.held_ns - fmean(way.held_ns for way in delay.others)) <= lateness_ns:
         return delay
     held = list(_held_at(late, delay_at))
@@ -136,7 +141,7 @@ def _held_at(way: Way, delay_at: dict[Rank, dict[int, Delay]]) -> Iterator[tuple
         if delay := delay_at[way.rank].get(at):
             yield delay, delay.waits_ns[delay.group.index(way.rank)]
         else:
-            yield None, way.rank.arrivals[at].own_ns
+            yield None, way.rank.arrivals.own_ns[at]
 
 
 def _followed(delay: Delay, sources: dict[Delay, Delay | None]) -> Delay | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from heapq import nlargest
 from statistics import fmean
 from typing import NamedTuple, TypeVar
@@ -48,19 +49,15 @@ def lateness_of(delays: list[Delay]) -> Lateness:
     longest = nlargest(_MOST_WAITS, delays, key=lambda delay: delay.wait_ns)
     if idle_ns <= kernels_ns:
         return Lateness(kernels_ns, idle_ns, *_extra_work(longest), {})
-    idles_ns = {delay: delay.late.idle_ns - fmean(way.idle_ns for way in delay.others) for delay in longest}
-    by_layer_ns: defaultdict[int, float] = defaultdict(float)
-    for delay in longest:
-        by_layer_ns[delay.late.arrival.layer_id] += idles_ns[delay]
-    idlest = _telling(idles_ns)
+    idlest = _telling({delay: delay.late.idle_ns - fmean(way.idle_ns for way in delay.others) for delay in longest})
     sides = [[delay.late for delay in idlest], [delay.others[0] for delay in idlest]]
     floor_ns = _TELLING_SHARE * sum(way.idle_ns for way in sides[0])
     spans = {
-        ways[0].rank: sorted(Span(way.rank.arrivals[way.since].end_ns, way.arrival.start_ns) for way in ways)
+        ways[0].rank: sorted(Span(rank.arrivals.ends_ns[since], rank.arrivals.start_ns(at)) for rank, since, at in ways)
         for ways in sides
         if sum(way.idle_ns for way in ways) > floor_ns
     }
-    return Lateness(kernels_ns, idle_ns, [], sorted(_telling(by_layer_ns)), spans)
+    return Lateness(kernels_ns, idle_ns, [], _where(_beyond_peers(longest, _idle_ns)), spans)
 
 
 def host_cause(late: Idle, peer: Idle | None) -> Cause | None:
@@ -74,13 +71,9 @@ def host_cause(late: Idle, peer: Idle | None) -> Cause | None:
 
 
 def _extra_work(delays: list[Delay]) -> tuple[list[Extra], list[int]]:
-    extra_ns: defaultdict[tuple[int, Work], float] = defaultdict(float)
-    for sign, ways in [(1.0, [delay.late for delay in delays]), *_peers(delays)]:
-        for key, own_ns in _work_ns(ways).items():
-            extra_ns[key] += sign * own_ns
     by_layer_ns: defaultdict[int, float] = defaultdict(float)
     kernels_ns: defaultdict[tuple[str, bool], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for (layer_id, work), time_ns in extra_ns.items():
+    for (layer_id, work), time_ns in _beyond_peers(delays, _work_ns).items():
         by_layer_ns[layer_id] += time_ns
         kernels_ns[work.operator, layer_id != NO_LAYER][work.kernel] += time_ns
     operators_ns = {key: sum(own.values()) for key, own in kernels_ns.items()}
@@ -89,20 +82,40 @@ def _extra_work(delays: list[Delay]) -> tuple[list[Extra], list[int]]:
         Extra(key[0], max(kernels_ns[key], key=kernels_ns[key].__getitem__), operators_ns[key] / total_ns, key[1])
         for key in _telling(operators_ns)
     ]
-    # All that lies outside the layers is one entry, and must not make every single layer look small.
-    outside_ns = by_layer_ns.pop(NO_LAYER, 0)
-    where = _telling({True: sum(by_layer_ns.values()), False: outside_ns})
-    return extras, [NO_LAYER] * (False in where) + sorted(_telling(by_layer_ns)) * (True in where)
+    return extras, _where(by_layer_ns)
 
 
-def _peers(delays: list[Delay]) -> list[tuple[float, list[Way]]]:
-    count = min(len(delays[0].others), _MOST_PEERS)
-    return [(-1 / count, [delay.others[at] for delay in delays]) for at in range(count)]
+def _where(by_layer_ns: dict[int, float]) -> list[int]:
+    """All that lies outside the layers is one entry, and must not make every single layer look small."""
+    inside_ns = {layer_id: time_ns for layer_id, time_ns in by_layer_ns.items() if layer_id != NO_LAYER}
+    sides = _telling({"inside": sum(inside_ns.values()), "outside": by_layer_ns.get(NO_LAYER, 0)})
+    return [NO_LAYER] * ("outside" in sides) + sorted(_telling(inside_ns)) * ("inside" in sides)
+
+
+def _beyond_peers(delays: list[Delay], times_ns_of: Callable[[list[Way]], dict[_Key, int]]) -> dict[_Key, float]:
+    """The late rank's times, less the mean of its peers'."""
+    extra_ns = defaultdict[_Key, float](float, times_ns_of([delay.late for delay in delays]))
+    peers = list(zip(*(delay.others[:_MOST_PEERS] for delay in delays), strict=True))
+    for ways in peers:
+        for key, time_ns in times_ns_of(list(ways)).items():
+            extra_ns[key] -= time_ns / len(peers)
+    return extra_ns
+
+
+def _idle_ns(ways: list[Way]) -> dict[int, int]:
+    """By layer. The wait for a pass's first kernel lies outside the layers."""
+    until_ns, layer_ids = ways[0].rank.columns.idle_until_ns, ways[0].rank.columns.layer_ids
+    times_ns = defaultdict[int, int](int)
+    for places in (way.places for way in ways):
+        for place in range(places.start, places.stop):
+            layer_id = NO_LAYER if layer_ids[place] == NO_LAYER else layer_ids[place + 1]
+            times_ns[layer_id] += until_ns[place + 1] - until_ns[place]
+    return times_ns
 
 
 def _work_ns(ways: list[Way]) -> dict[tuple[int, Work], int]:
     """By layer and work. The ways are of one rank."""
-    columns, times_ns = ways[0].rank.columns, Counter[tuple[int, int]]()
+    columns, times_ns = ways[0].rank.columns, defaultdict[tuple[int, int], int](int)
     for places in (way.places for way in ways):
         keys = zip(columns.layer_ids[places], columns.work_at[places], strict=True)
         for key, own_ns in zip(keys, columns.own_ns[places], strict=True):
@@ -110,7 +123,7 @@ def _work_ns(ways: list[Way]) -> dict[tuple[int, Work], int]:
     return {(layer_id, columns.works[at]): time_ns for (layer_id, at), time_ns in times_ns.items()}
 
 
-def _telling(times_ns: dict[_Key, float]) -> list[_Key]:
+def _telling(times_ns: Mapping[_Key, float]) -> list[_Key]:
     """The largest first."""
     floor_ns = _TELLING_SHARE * max(times_ns.values(), default=0)
     return sorted((key for key in times_ns if times_ns[key] > max(floor_ns, 0)), key=lambda key: -times_ns[key])

@@ -21,7 +21,7 @@ from operator import attrgetter, sub
 from statistics import fmean, median, median_low
 from typing import NamedTuple
 
-from layertrack.analysis.arrivals import Arrival, Channel, Rank, Visit
+from layertrack.analysis.arrivals import Channel, Rank, Visit
 from layertrack.analysis.captures import exchanging
 
 # Ends are together within half the time that the exchange itself takes, plus the timers' jitter and the clocks' drift.
@@ -59,8 +59,9 @@ class _Track(NamedTuple):
     rank: Rank
     visits: list[Visit]
 
-    def arrivals(self) -> Iterator[Arrival]:
-        return (self.rank.arrivals[at] for visit in self.visits for at in visit.arrivals.values())
+    def of(self, column: Sequence[int]) -> list[int]:
+        """Its share of a column of the rank's arrivals."""
+        return [column[at] for visit in self.visits for at in visit.arrivals.values()]
 
 
 def meetings_of(ranks: Sequence[Rank]) -> Met:
@@ -72,11 +73,13 @@ def meetings_of(ranks: Sequence[Rank]) -> Met:
     matcher = _Matcher(ranks)
     met = Met([], Counter(), matcher.clocks_ns)
     # The busiest channel shows the clocks best, and the others then go by them.
-    for (_, channel), own in sorted(tracks.items(), key=lambda entry: -len(list(entry[1][0].arrivals()))):
+    for (_, channel), own in sorted(
+        tracks.items(), key=lambda entry: -sum(len(one.arrivals) for one in entry[1][0].visits)
+    ):
         meetings = matcher.meetings(channel, own)
         met.meetings.extend(meetings)
         for track in _lone(own, meetings):
-            met.lone_ns[track.rank] += sum(arrival.own_ns for arrival in track.arrivals())
+            met.lone_ns[track.rank] += sum(track.of(track.rank.arrivals.own_ns))
     return met
 
 
@@ -93,7 +96,7 @@ class _Matcher:
 
     def meetings(self, channel: Channel, tracks: list[_Track]) -> list[Meeting]:
         # The rank that waits least leads, since it shows how long the exchange itself takes.
-        tracks = sorted(tracks, key=lambda track: fmean(arrival.length_ns for arrival in track.arrivals()))
+        tracks = sorted(tracks, key=lambda track: fmean(track.of(track.rank.arrivals.lengths_ns)))
         found = list(self._in_groups(channel, tracks, trusts_names=False))
         if not found:
             return list(self._in_groups(channel, tracks, trusts_names=True))
@@ -115,10 +118,11 @@ class _Matcher:
                     partners[other.rank] = dict(pairs)
                 else:
                     tracks.append(other)
-            shared = [at for at in next(iter(partners.values()), ()) if all(at in own for own in partners.values())]
-            group = tuple(sorted((leader.rank, *partners), key=self._order.__getitem__))
-            for at in shared:
-                yield Meeting(group, tuple(at if rank is leader.rank else partners[rank][at] for rank in group))
+            if partners:
+                shared = sorted(set.intersection(*map(set, partners.values())))
+                group = tuple(sorted((leader.rank, *partners), key=self._order.__getitem__))
+                columns = (shared if rank is leader.rank else map(partners[rank].__getitem__, shared) for rank in group)
+                yield from (Meeting(group, arrivals) for arrivals in zip(*columns, strict=True))
 
     def _match(self, first: _Track, second: _Track, *, is_sure: bool) -> list[Pair]:
         """`is_sure` is that they are of one group, if they are of one capture."""
@@ -173,19 +177,16 @@ def _by_count(first: Visit, second: Visit) -> Iterator[Pair]:
 
 
 def _distances_ns(first: _Track, second: _Track, pairs: list[Pair]) -> list[int]:
-    return [second.rank.arrivals[other].end_ns - first.rank.arrivals[own].end_ns for own, other in pairs]
+    return [second.rank.arrivals.ends_ns[other] - first.rank.arrivals.ends_ns[own] for own, other in pairs]
 
 
 def _together(first: _Track, second: _Track, pairs: list[Pair], offset_ns: int) -> list[Pair]:
     """Those that end together, if nearly all do."""
-    found = []
-    for pair in pairs:
-        own, other = first.rank.arrivals[pair[0]], second.rank.arrivals[pair[1]]
-        drift_ns = _DRIFT * (own.end_ns - first.rank.arrivals[pairs[0][0]].end_ns)
-        if (
-            abs(other.end_ns - own.end_ns - offset_ns)
-            <= min(own.length_ns, other.length_ns) / 2 + _JITTER_NS + drift_ns
-        ):
+    own, other, found = first.rank.arrivals, second.rank.arrivals, []
+    for pair, distance_ns in zip(pairs, _distances_ns(first, second, pairs), strict=True):
+        exchange_ns = min(own.lengths_ns[pair[0]], other.lengths_ns[pair[1]])
+        drift_ns = _DRIFT * (own.ends_ns[pair[0]] - own.ends_ns[pairs[0][0]])
+        if abs(distance_ns - offset_ns) <= exchange_ns / 2 + _JITTER_NS + drift_ns:
             found.append(pair)
     return found if len(found) >= _TOGETHER_SHARE * len(pairs) else []
 
@@ -194,11 +195,10 @@ def _near_offsets_ns(first: _Track, second: _Track, pairs: list[Pair], offset_ns
     yield offset_ns
     if 0 < abs(offset_ns) < _ONE_HOST_NS:  # it may have come from ranks that only happened to keep pace
         yield 0
-    if (
-        len(pairs) >= _ENOUGH
-        and abs((found_ns := median_low(_distances_ns(first, second, pairs))) - offset_ns) < _ONE_HOST_NS
-    ):
-        yield found_ns
+    if len(pairs) >= _ENOUGH:
+        found_ns = median_low(_distances_ns(first, second, pairs))
+        if abs(found_ns - offset_ns) < _ONE_HOST_NS:
+            yield found_ns
 
 
 def _steady_offset_ns(first: _Track, second: _Track, are_contemporary: bool) -> int | None:
@@ -209,7 +209,7 @@ def _steady_offset_ns(first: _Track, second: _Track, are_contemporary: bool) -> 
         for own in first.visits[:own_count]
         for other in second.visits[:other_count]
     }
-    ends_ns = [arrival.end_ns for arrival in islice(first.arrivals(), _SAMPLE + len(first.visits[0].arrivals))]
+    ends_ns = first.of(first.rank.arrivals.ends_ns)[: _SAMPLE + len(first.visits[0].arrivals)]
     own_next = ends_ns[len(first.visits[0].arrivals) if len(first.visits) > 1 else 1 :]
     chance_ns = list(map(sub, own_next, ends_ns))
     found = []

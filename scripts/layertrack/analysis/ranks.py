@@ -23,7 +23,8 @@ _NOTABLE_SHARE = 0.02
 _NOTABLE_FACTOR = 2
 _EXPLAINED_SHARE = 0.25  # of the wait for it, by its own extra work and idle time
 _ABOUT_AS_LONG = 0.8
-_NOTABLE_OPENING_NS = 10**6  # profilers start further apart than this
+_NOTABLE_OPENING_NS = 10**6  # profilers start further apart than this,
+_ANOTHER_RUN_NS = 60 * 10**9  # but not so far, even in replicas that never meet
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +105,7 @@ class Capture:
 
 
 class RankComparison(NamedTuple):
-    captures: list[Capture]  # the one with the most ranks first
+    captures: list[Capture]  # the one with the most ranks first, and of those the latest
     copies: dict[Rank, Rank]  # each with its original
 
     def stragglers(self) -> list[tuple[Waits, Straggler]]:
@@ -127,8 +128,18 @@ def compare_ranks(given: Sequence[Rank], *, are_all_read: bool = True) -> RankCo
     ranks = [rank for at, rank in enumerate(given) if at not in copies]
     alike = [[ranks[at] for at in capture] for capture in captures_among([rank.origin for rank in ranks])]
     captures = [capture for own in alike for capture in _captures(own, are_all_read)]
-    captures.sort(key=lambda own: -len(own.ranks))
+    stale = [capture for capture in captures if any(_is_left_over(capture, later) for later in captures)]
+    captures = [capture for capture in captures if capture not in stale]
+    captures.sort(key=lambda own: (-len(own.ranks), -own.ranks[0].origin.start_ns))
+    captures += [Capture([rank], [], [], [], [rank], [], 0, {}, False) for own in stale for rank in own.ranks]
     return RankComparison(captures, {given[copy]: given[original] for copy, original in copies.items()})
+
+
+def _is_left_over(capture: Capture, later: Capture) -> bool:
+    """A later run wrote files of the same names, but not all of them."""
+    own, other = capture.ranks[0].origin, later.ranks[0].origin
+    is_named_alike = own.run is not None and own.run == other.run and len(later.ranks) > 1
+    return bool(capture.missing) and is_named_alike and other.start_ns - own.end_ns > _ANOTHER_RUN_NS
 
 
 def _captures(ranks: list[Rank], are_all_read: bool) -> Iterator[Capture]:
@@ -203,7 +214,7 @@ def _waits_by_phase(ranks: list[Rank], delays: list[Delay]) -> Iterator[Waits]:
     for delay in delays:
         if _is_of_the_opening(delay):
             for way, wait_ns in zip(delay.ways, delay.waits_ns, strict=True):
-                is_inside = way.labelled.start_ns <= way.arrival.start_ns < way.labelled.end_ns
+                is_inside = way.labelled.start_ns <= way.rank.arrivals.start_ns(way.at) < way.labelled.end_ns
                 opening_ns[way.rank, way.labelled] += wait_ns * is_inside
         else:
             by_phase[_phase_of(delay.began or delay)].append(delay)
@@ -215,7 +226,8 @@ def _phase_of(delay: Delay) -> tuple[str, str, str]:
     """With data-parallel attention the ranks of one step may be in different phases."""
     phases = [way.labelled.phase for way in delay.ways]
     phase = max(dict.fromkeys(phases), key=lambda phase: (phase != "idle", phases.count(phase)))
-    return delay.late.labelled.stack, delay.late.labelled.direction, phase
+    found = delay.late.labelled
+    return found.stack, found.direction, phase
 
 
 def _waits(
@@ -226,7 +238,7 @@ def _waits(
     seen = {(way.rank, way.labelled) for delay in delays for way in delay.ways}
     passes = [(rank, found) for rank, found in seen if (found.stack, found.direction) == key[:2]]
     count = max(Counter(rank for rank, _ in passes).values())
-    pass_ns = fmean(found.end_ns - found.start_ns - opening_ns[rank, found] for rank, found in passes)
+    pass_ns = fmean(one.end_ns - one.start_ns - max(opening_ns[rank, one], one.start_wait_ns) for rank, one in passes)
     blamed: dict[Rank, list[Delay]] = {rank: [] for rank in ranks}
     unseen_ns: defaultdict[Rank, float] = defaultdict(float)
     caused_ns = {rank: Counter[int]() for rank in ranks}
@@ -236,7 +248,7 @@ def _waits(
         else:
             unseen_ns[delay.late.rank] += delay.wait_ns
         if delay.began is delay:
-            caused_ns[delay.late.rank][delay.late.arrival.layer_id] += round(delay.wait_ns)
+            caused_ns[delay.late.rank][delay.late.layer_id] += round(delay.wait_ns)
     charges = {rank: _Charge.of(own) for rank, own in blamed.items()}
     notable_ns = _NOTABLE_SHARE * pass_ns * count
     waited_ns = Counter[Rank]()
@@ -306,6 +318,6 @@ def _straggler(rank: Rank, charge: _Charge, collectives: int) -> Straggler:
         {waiter: wait_ns for waiter, wait_ns in charge.waiters_ns.items() if waiter is not rank},
         worst,
         by_pass_ns[worst],
-        longest.late.arrival.layer_id,
+        longest.late.layer_id,
         lateness_of(charge.delays),
     )

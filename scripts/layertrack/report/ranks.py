@@ -22,6 +22,7 @@ _NOTABLE_RATIO = 1.05
 _WAITS_TOO = 0.1  # of the usual wait for a straggler
 _MOST_PHASES = 4
 _MOST_LINES = 3
+_UNITS = ((86400, "day"), (3600, "hour"), (60, "minute"), (1, "second"))
 _METHOD = (
     "A collective ends on all its ranks together, so the rank in which it is shortest came last. The others' extra "
     "time in it is their wait, unless other work covers it. A delay is followed across groups to where it began."
@@ -256,7 +257,7 @@ def _passes(waits: Waits) -> str:
 
 
 def _why_unknown(capture: Capture) -> str:
-    if not any(rank.arrivals for rank in capture.ranks):
+    if not any(rank.arrivals.places for rank in capture.ranks):
         return "no kernel is known as a collective. --communication-regex names an exchange that was not recognised"
     if not capture.waits:
         return "no collective of the labelled passes could be paired with another rank's"
@@ -265,12 +266,16 @@ def _why_unknown(capture: Capture) -> str:
     return "none stands out where collectives could be paired, but some could not be"
 
 
-def _why_alone(rank: Rank, largest: Capture) -> str:
-    gap_ns = min(rank.origin.gap_ns(other.origin) for other in largest.ranks)
-    if len(largest.ranks) < 2 or gap_ns <= 0:
+def _why_alone(rank: Rank, leading: Capture) -> str:
+    own, first = rank.origin, leading.ranks[0].origin
+    is_apart = all(own.gap_ns(other.origin) > 0 for other in leading.ranks)
+    if not (is_apart and (len(leading.ranks) > 1 or (own.run is not None and own.run == first.run))):
         return "no other rank of its capture and pipeline stage is here"
-    side = "before" if rank.origin.start_ns < largest.ranks[0].origin.start_ns else "after"
-    return f"it is from another capture, {lasting(gap_ns)} {side} the others, and may be a stale file"
+    seconds = abs(own.start_ns - first.start_ns) / 1e9
+    size, unit = next((one for one in _UNITS if seconds >= 2 * one[0]), _UNITS[-1])
+    side = "before" if own.start_ns < first.start_ns else "after"
+    apart = counted(max(round(seconds / size), 1), unit)
+    return f"from another capture, about {apart} {side} that of {leading.ranks[0].name}, and perhaps stale"
 
 
 def _missing(missing: Missing) -> str:
