@@ -71,7 +71,7 @@ def label_with_ranks(
     lines = summary_lines(found.answer, breakdown=options.breakdown, method=options.check, room=room)
     outcome = Outcome(lines + delivery.lines, summary, found.exit_code)
     if in_folder:
-        for_page = report | {"layers": list(report["layers"])} if "html" in paths else None
+        for_page = report | {"layers": [], "sample_pass": None} if "html" in paths else None  # only its header changes
         outcome.told = Told(found.answer._replace(notes=report["notes"]), paths, for_page)
     return outcome, found.ranks
 

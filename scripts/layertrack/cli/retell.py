@@ -15,14 +15,19 @@ from layertrack.report.stored import answer_keys
 
 
 def retell(told: Told, topic: Topic) -> None:
-    """Only files that this run has just written are replaced."""
+    """The topic has only a lead, caveats and keys. Only files that this run has just written are replaced."""
     topics = list(told.answer.topics)
-    topics.insert(next(at for at, one in enumerate(topics) if one.group is not None), topic)
+    topics.insert(next((at for at, one in enumerate(topics) if one.group is not None), len(topics)), topic)
     answer = told.answer._replace(topics=topics)
     if path := told.paths.get("report"):
         _replace(path, _amended(path, answer_keys(answer) | dict(topic.keys)))
-    for flag in told.paths.keys() & {"html", "markdown", "svg"}:
-        _replace(told.paths[flag], [render(flag, answer, told.report)])
+    if path := told.paths.get("html"):
+        from layertrack.report.page_parts.summary import render_header
+
+        before, _, rest = path.read_bytes().decode().partition("<header>")
+        _replace(path, [before, render_header(answer, told.report), rest.partition("</header>")[2]])
+    for flag in told.paths.keys() & {"markdown", "svg"}:
+        _replace(told.paths[flag], [render(flag, answer)])
 
 
 def _amended(report: Path, keys: Report) -> Iterator[str]:

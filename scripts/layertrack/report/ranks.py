@@ -122,10 +122,12 @@ class RankWords:
         longer = f"{lasting(extra_ns)} longer" if is_total else f"{lasting(extra_ns / waits.passes)} longer a pass"
         if why.cause == "idle":
             cause = self._causes.get(straggler)
-            text = f"Its GPU idles {longer}{where}" + (f", {cause_clause(cause)}." if cause else ".")
+            text = f"On the way to them its GPU idles {longer}{where}" + (f", {cause_clause(cause)}." if cause else ".")
         else:
             terms = [_term(extra, names) for extra in why.extras[:_MOST_LINES]]
-            text = f"Its kernels take {longer}{where}" + (f". By operator: {', '.join(terms)}." if terms else ".")
+            text = f"On the way to them its kernels take {longer}{where}" + (
+                f". By operator: {', '.join(terms)}." if terms else "."
+            )
         text += f" Its worst is pass {place['pass_index']}." * (len(straggler.rank.passes) > 1)
         return Sentence(text, names, pass_index=place["pass_index"], layer_id=place["layer_id"])
 
