@@ -280,7 +280,7 @@ def _columns(ledger: Ledger, figures: Figures, guides: list[Measured], arrivals:
                 operators[place], layer_ids[place] = operator, row.layer_id
     numbers: defaultdict[tuple[str, str], int] = defaultdict(count().__next__)
     work_at = array("I", map(numbers.__getitem__, zip(operators, map(name_of, ledger.work), strict=True)))
-    return Columns(own_ns, ledger._idle_until_ns, layer_ids, work_at, [Work(*work) for work in numbers])
+    return Columns(own_ns, ledger.idle_until_ns, layer_ids, work_at, [Work(*work) for work in numbers])
 
 
 def _compute_ns(guides: list[Measured], shared: set[str]) -> dict[LayerKey, float]:
