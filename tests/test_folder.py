@@ -43,7 +43,7 @@ def test_labels_every_rank_and_finds_the_slow_one(tmp_path):
     assert "Labelled 3 of 3 worker traces" in done.stdout
     assert "config.json: passed over" in done.stdout
     # The other ranks wait in the all-reduce, so their layer takes just as long.
-    assert re.search(r"TP-1 is late.*\nIts kernels take .* in L2\.", done.stdout)
+    assert re.search(r"TP-1 is late.*\n.* its kernels take .* in L2\.", done.stdout)
 
 
 @pytest.mark.parametrize(("damaged", "code"), [(False, 3), (True, 2)])
