@@ -245,3 +245,11 @@ def test_a_copy_beside_a_lone_step_adds_no_idle_time(tmp_path):
         loop.beside("Memcpy DtoH", loop.now_us - 5, FORWARD_US // 2)
         loop.step(annotation="run")
     assert figures(tmp_path, loop)["steps"][0]["idle_us"] < 100
+
+
+def test_a_gpu_clock_that_runs_ahead_hides_no_cause(tmp_path):
+    loop = served(between=lambda loop, _: loop.wait(3000, "grammar.py(88): fill"))
+    for event in loop.events:
+        event["ts"] += 5000 * (event["cat"] == "kernel")
+    first = figures(tmp_path, loop)["steps"][0]["idle_causes"][0]
+    assert (first["cause"], first["idle_us"]) == ("grammar.py(88): fill", pytest.approx(3000, rel=0.01))

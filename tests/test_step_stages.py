@@ -233,3 +233,11 @@ def test_a_pass_that_lost_layers_is_a_step_and_no_smaller_model(tmp_path, depth)
         loop.run("argmax")
     found = loop.timeline(tmp_path, depth)
     assert [set(kernels_by_stage(found, step)) for step in found.steps] == [{"forward", "sampling"}] * 4
+
+
+def test_other_work_inside_a_replay_with_no_launch_does_not_cut_it_in_two(tmp_path):
+    loop = Loop()
+    loop.replay(model(12))
+    middle = loop.events[len(loop.events) // 2]
+    loop.events.append(middle | {"name": "fill", "tid": 8, "ts": middle["ts"] + 1, "args": {"correlation": 99}})
+    assert lengths_us(loop.timeline(tmp_path, gpu_only=True)) == [None]

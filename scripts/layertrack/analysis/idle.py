@@ -35,6 +35,7 @@ _BUFFER_REQUEST = "Activity Buffer Request"  # the profiler's own cost, under wh
 _SHORTEST_WAIT_NS = 5_000  # kernels that are already queued follow each other sooner than this
 _LONGEST_LAUNCH_NS = 20_000  # from a launch to its kernel's start on an idle GPU
 _SHORTEST_NAMED_NS = 50_000  # without frames, shorter waits are not searched for a runtime call
+_FEWEST_WAKINGS = 3
 _MOST_CAUSES = 20
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # <built-in method item of Tensor object at 0x7f3a5c>
 
@@ -95,7 +96,8 @@ class _Wait(NamedTuple):
 
 class IdleCauses:
     def __init__(self, index: TraceIndex, ledgers: Iterable[Ledger], *, reads_frames: bool) -> None:
-        self._index, self._ledgers, self.reads_frames = index, list(ledgers), reads_frames
+        self._index, self.reads_frames = index, reads_frames
+        self._leads_ns = {ledger: _clock_lead_ns(ledger) for ledger in ledgers}
         self.has_frames = not index.categories.isdisjoint(_KINDS)
         self._annotated: dict[Row, list[_Piece]] = {}
 
@@ -113,7 +115,7 @@ class IdleCauses:
 
     def _spent(self, ledger: Ledger, gap: Gap, with_frames: bool) -> Iterator[tuple[tuple[Doing, ...], int]]:
         """What this leaves out is a launch gap."""
-        wait, rest_ns = _wait_in(ledger, gap), gap.end_ns - gap.start_ns
+        wait, rest_ns = _wait_in(ledger, gap, self._leads_ns[ledger]), gap.end_ns - gap.start_ns
         if wait:
             unnamed_ns = wait.end_ns - wait.start_ns
             rest_ns -= unnamed_ns
@@ -145,8 +147,9 @@ class IdleCauses:
         from layertrack.trace.reread import events_holding
 
         waits: defaultdict[Row | str, list[Span]] = defaultdict(list)
-        for ledger in self._ledgers:
-            for wait in filter(None, (_wait_in(ledger, gap) for gap in ledger.gaps(ledger.whole(), _SHORTEST_WAIT_NS))):
+        for ledger, lead_ns in self._leads_ns.items():
+            gaps = ledger.gaps(ledger.whole(), _SHORTEST_WAIT_NS)
+            for wait in filter(None, (_wait_in(ledger, gap, lead_ns) for gap in gaps)):
                 for key in wait.keys:
                     waits[key].append(Span(wait.start_ns, wait.end_ns))
         wanted = {key: list(first_claims((*span, ()) for span in own)) for key, own in waits.items()}
@@ -182,12 +185,23 @@ def _doing(name: str, kind: str) -> Doing:
     return Doing(_ADDRESS.sub("", name), kind)
 
 
-def _wait_in(ledger: Ledger, gap: Gap) -> _Wait | None:
+def _clock_lead_ns(ledger: Ledger) -> int:
+    """An idle GPU starts work at once. If it always seems late by one amount, and never by less, its clock is ahead."""
+    waking = ledger.events_at([gap.place for gap in ledger.gaps(ledger.whole(), _SHORTEST_NAMED_NS)])
+    delays_ns = sorted(event.start_ns - event.launch.start_ns for event in waking if event.launch)
+    if len(delays_ns) < _FEWEST_WAKINGS or delays_ns[0] <= _LONGEST_LAUNCH_NS:
+        return 0
+    least_ns = min(event.start_ns - event.launch.start_ns for event in ledger.work if event.launch)
+    is_steady = delays_ns[len(delays_ns) // 2] - least_ns <= _LONGEST_LAUNCH_NS
+    return least_ns if is_steady and least_ns > _LONGEST_LAUNCH_NS else 0
+
+
+def _wait_in(ledger: Ledger, gap: Gap, lead_ns: int) -> _Wait | None:
     launch, earlier = ledger.work[gap.place].launch, ledger.work[gap.place - 1].launch
     if not launch:
         return None
     # Work cannot start before its launch. Where it seems to, the GPU's clock is behind the host's by at least that.
-    skew_ns = max(launch.start_ns - ledger.starts_ns[gap.place], 0)
+    skew_ns = max(launch.start_ns - ledger.starts_ns[gap.place], -lead_ns)
     start_ns, end_ns = gap.start_ns + skew_ns, min(gap.end_ns + skew_ns, launch.end_ns)
     threads = (launch.thread, earlier.thread) if earlier and earlier.thread != launch.thread else (launch.thread,)
     return _Wait(threads, start_ns, end_ns) if start_ns < end_ns else None

@@ -106,7 +106,7 @@ def _with_helpers(kernels: Sequence[Piece]) -> list[Piece]:
             leaders[at] = last_gemm
             continue
         last_gemm = kernel
-        while at and (kernels[at - 1].sign is Sign.QUANTIZE or names.is_memset(kernels[at - 1].name)):
+        while at and (kernels[at - 1].sign is Sign.QUANTIZE or kernels[at - 1].name.startswith("Memset")):
             at -= 1
             leaders[at] = kernel
     return leaders

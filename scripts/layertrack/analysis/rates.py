@@ -200,7 +200,7 @@ class _Finder:
         first = group.first
         if first.direction != "forward" or "draft" in first.stack or not group.is_only_pass:
             return None
-        speculates = group.steps and any(stage.name == "draft" for stage in group.steps.stages)
+        speculates = group.steps and any(stage.name in ("draft", "verify") for stage in group.steps.stages)
         return group.size.tokens or (group.size.batch if first.phase == "decode" and not speculates else None)
 
 

@@ -7,7 +7,7 @@ a layer's work, and tell its operators.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import cache
 from typing import NamedTuple
@@ -130,17 +130,23 @@ _LIBRARIES = re.compile(r"fbgemm|deep_gemm")
 _SMALL_COMPILED = re.compile(r"triton_(?:poi|red|per)")
 _OF_SMALL_COMPILED = (Sign.NORM, Sign.ACTIVATION, Sign.SOFTMAX, Sign.REDUCTION)
 
+
+def _finder(pattern: str) -> Callable[[str], bool]:
+    search = re.compile(pattern).search
+    return cache(lambda name: bool(search(name)))
+
+
 # The patterns below are tried on the whole name.
 # A GEMM over groups of rows: fp8_gemm_kernel<..., (deep_gemm::GemmType)2>, GemmUniversal<GroupProblemShape<...>>
 _GROUPED = re.compile(r"GemmType\)[12]|GroupProblemShape")
 # splitKreduce_kernel, Cijk_SB_BiasS_PostGSU4, _gemm_a16w16_reduce_kernel, _lora_expand_kernel
-_FINISHES_A_GEMM = re.compile(r"(?i)splitkreduce|PostGSU|gemm\w*_reduce_kernel|lora_(?:shrink|expand)|[sb]gmv")
+finishes_a_gemm = _finder(r"(?i)splitkreduce|PostGSU|gemm\w*_reduce_kernel|lora_(?:shrink|expand)|[sb]gmv")
 # BatchMLAPageAttentionHopperKernel, flash_fwd_splitkv_mla_kernel, fmhaSm100fKernel_QkvE4m3OBfloat16HQk576HV512
-_LATENT = re.compile(r"MLA|(?<![a-z])[mM]la(?![a-z])|HQk576")
+is_latent_attention = _finder(r"MLA|(?<![a-z])[mM]la(?![a-z])|HQk576")
 # An activation that also multiplies by the other half of its input: act_and_mul_kernel, triton_poi_fused_mul_silu_1
 _GATES = re.compile(r"(?i)_mul|glu")
 # indexFuncLargeIndex, which is index_add_
-_ADDS_BY_INDEX = re.compile(r"indexFunc|index_add|scatter_add")
+adds_by_index = _finder(r"indexFunc|index_add|scatter_add")
 # ncclDevKernel_AllGather_RING_LL, oneccl_allreduce, vllm::cross_device_reduce_1stage, multimem_all_reduce_kernel
 _COMMUNICATION = re.compile(
     r"(?i)[nr]ccl|oneccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|all2all|send_?recv|cross_device_reduce"
@@ -154,12 +160,12 @@ _COMMUNICATION = re.compile(
 _LOCAL_WORK = re.compile(r"triton_[a-z]{3}_fused|dispatch_layout")
 # These unpack what has arrived: deep_ep::dispatch_copy_epilogue_impl, deep_ep::combine_reduce_epilogue_impl
 _WAITS_FOR_NOBODY = re.compile(r"(?:dispatch_copy|combine_reduce)_epilogue")
-# deep_ep::internode_ll::dispatch
-_MAY_SEND_FIRST = re.compile(r"internode_ll\W*\d*(?:dispatch|combine)")
+# Launched twice under one name, to send and then to receive: deep_ep::internode_ll::dispatch
+may_send_first = _finder(r"internode_ll\W*\d*(?:dispatch|combine)")
 # The exchange and the experts in one kernel: deep_gemm::sm100_fp8_fp4_mega_moe_impl
 _COMPUTES_AND_WAITS = re.compile(r"mega_moe")
 # multimem_all_reduce_kernel, cross_device_reduce_2stage
-_SUMS_OVER_RANKS = re.compile(r"(?i)all_?reduce|cross_device_reduce|quick_?reduce")
+sums_over_ranks = _finder(r"(?i)all_?reduce|cross_device_reduce|quick_?reduce")
 # deep_ep::intranode::dispatch, moeA2ACombineKernel, ncclDevKernel_SendRecv
 _ROUTES_TOKENS = re.compile(r"(?i)dispatch|combine|all_?to_?all|all2all|a2a|send_?recv|mega_moe")
 # A GEMM's number types. The first that matches holds, since a quantised kernel also names its 16-bit output.
@@ -195,9 +201,9 @@ _CACHE_TYPES = {
     rf"kvcachedatatype(?:\)|e)[12]|{_FP8}": (Math.BITS_16, 1, 2),
     r"bfloat16|bf16|df16b|half|fp16": BITS_16,
 }
-# VocabParallelEmbedding, PatchEmbed, indexSelectLargeIndex, and vectorized_gather_kernel since PyTorch 2.7.
-# A later pipeline stage has a rotary embedding too.
-_EMBEDDING = re.compile(r"(?i)^(?!.*(?:rotary|rope(?!r))).*(?:embed|index_?select|vectorized_gather)")
+# Of a kernel or a module: VocabParallelEmbedding, PatchEmbed, indexSelectLargeIndex, and since PyTorch 2.7
+# vectorized_gather_kernel. A later pipeline stage has a rotary embedding too.
+is_embedding = _finder(r"(?i)^(?!.*(?:rotary|rope(?!r))).*(?:embed|index_?select|vectorized_gather)")
 # An embedding is one of the uses of these: vectorized_gather_kernel
 _GATHERS = re.compile(r"(?i)(?<!all_)(?<!all)gather(?!topk)")
 # PyTorch's own elementwise, reduction and torch.cat kernels, of which eager norms and optimisers consist
@@ -266,24 +272,8 @@ def is_light(name: str) -> bool:
     return bool(POINTWISE.search(name) or _SMALL_COMPILED.match(name))
 
 
-def is_memset(name: str) -> bool:
-    return name.startswith("Memset")
-
-
-def finishes_a_gemm(name: str) -> bool:
-    return bool(_FINISHES_A_GEMM.search(name))
-
-
-def is_latent_attention(name: str) -> bool:
-    return bool(_LATENT.search(name))
-
-
 def gates(name: str) -> bool:
     return bool(_GATES.search(parse(name).subject))
-
-
-def adds_by_index(name: str) -> bool:
-    return bool(_ADDS_BY_INDEX.search(name))
 
 
 @cache
@@ -300,24 +290,9 @@ def waits_for_ranks(name: str, also: re.Pattern[str] | None = None) -> bool:
     return is_communication(name) and not _WAITS_FOR_NOBODY.search(name)
 
 
-def sums_over_ranks(name: str) -> bool:
-    return bool(_SUMS_OVER_RANKS.search(name))
-
-
 def routes_tokens(name: str) -> bool:
     """To the experts on other GPUs, or back."""
     return waits_for_ranks(name) and bool(_ROUTES_TOKENS.search(name))
-
-
-def may_send_first(name: str) -> bool:
-    """It can be launched twice under one name: a send that waits for nobody, and then a receive."""
-    return bool(_MAY_SEND_FIRST.search(name))
-
-
-@cache
-def is_embedding(name: str) -> bool:
-    """`name` is a kernel's or a module class's."""
-    return bool(_EMBEDDING.search(name))
 
 
 def looks_up(name: str) -> bool:

@@ -75,17 +75,13 @@ def widths_of(sections: Sequence[Section]) -> Widths | None:
     has_plain_mlp, types = not _UNUSUAL_MLP.search(set_keys), own.get("layer_types")
     window = None if own.get("use_sliding_window") is False else _number(own, *_WINDOWS)
     quantisation = stated.get("quantization_config")
+    attention = _latent(own) if own.get("kv_lora_rank") else _heads(own, hidden)
+    inner = _number(own, "intermediate_size_mlp", "dense_intermediate_size", "intermediate_size")
     return Widths(
         hidden,
-        None
-        if _UNUSUAL_ATTENTION.search(set_keys)
-        else _latent(own)
-        if own.get("kv_lora_rank")
-        else _heads(own, hidden),
+        None if _UNUSUAL_ATTENTION.search(set_keys) else attention,
         _linear(own),
-        _number(own, "intermediate_size_mlp", "dense_intermediate_size", "intermediate_size")
-        if has_plain_mlp
-        else None,
+        inner if has_plain_mlp else None,
         bool(_GATED_ACTIVATION.search(str(own.get("hidden_act") or own.get("hidden_activation")))),
         _moe(own) if has_plain_mlp else None,
         window,
@@ -129,19 +125,15 @@ def _moe(section: Section) -> Moe | None:
     inner = _number(section, "moe_intermediate_size", "intermediate_size")
     if not (experts and chosen and inner and chosen <= experts):
         return None
-    shared = _number(section, "shared_expert_intermediate_size", "shared_intermediate_size")
-    return Moe(
-        experts, chosen, inner, shared or inner * (_number(section, "n_shared_experts", "num_shared_experts") or 0)
-    )
+    shared_experts = _number(section, "n_shared_experts", "num_shared_experts") or 0
+    shared_inner = _number(section, "shared_expert_intermediate_size", "shared_intermediate_size")
+    return Moe(experts, chosen, inner, shared_inner or inner * shared_experts)
 
 
 def _quantised_bytes(quantisation: Section) -> float | None:
     groups = quantisation.get("config_groups")
-    schemes = (
-        [group.get("weights") for group in groups.values() if isinstance(group, dict)]
-        if isinstance(groups, dict)
-        else []
-    )
+    listed = groups.values() if isinstance(groups, dict) else ()
+    schemes = [group.get("weights") for group in listed if isinstance(group, dict)]
     stated = {_bytes_in(scheme) for scheme in schemes or [quantisation] if isinstance(scheme, dict)}
     return _WEIGHT_BYTES.get(str(quantisation.get("quant_method"))) or (stated.pop() if len(stated) == 1 else None)
 

@@ -12,7 +12,8 @@ from layertrack.evidence.steps.order import LaunchOrder, paint
 
 _GRADIENTS = re.compile(rb"b(?:[^oLFSBO]*b)?")
 _NO_GRADIENT = re.compile(rb"[^b]+")
-_OPTIMISER = re.compile(rb"(?<=B)([^aeLFBo]*)(o(?:[^aeLFB]*o)?)")
+# The first convolution's gradient may come between, under a plain name.
+_OPTIMISER = re.compile(rb"(?<=B)((?:[^aeLFBo]*a)?[^aeLFBo]*)(o(?:[^aeLFB]*o)?)")
 _SAMPLER = re.compile(rb"[sv](?:[^gaLFSBOAD]*[sv])?")
 _EMBEDS_NEXT = re.compile(rb"[^ga]*?(?:e|\Z)")
 _INSIDE_A_STAGE = re.compile(rb"([BOSMAD])[^gaLFBOSMAD]+(?=\1)")
@@ -51,7 +52,7 @@ def mark_training(marks: bytearray, order: LaunchOrder) -> None:
     for run in list(_OPTIMISER.finditer(marks)) if b"B" in marks else ():
         paint(marks, range(*run.span(2)), "O")
         if not has_operators:  # the first layer's last gradients have plain names
-            paint(marks, range(run.start(), run.start() + run[1].rfind(b"g") + 1), "B")
+            paint(marks, range(run.start(), run.start() + max(map(run[1].rfind, b"ga")) + 1), "B")
 
 
 def _mark_autograd_thread(marks: bytearray, order: LaunchOrder) -> None:

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache, cached_property
-from itertools import compress, islice
+from itertools import compress, groupby, islice
 from operator import attrgetter, eq, le
 from statistics import median_high
 
@@ -107,10 +107,11 @@ class LaunchOrder:
 
     @cached_property
     def replays(self) -> list[range]:
-        """All the work of one graph replay shares an id, with or without a record of its launch."""
+        """All the work of one graph replay shares an id. With no record of its launch, other work may lie in it."""
         ids = list(map(attrgetter("correlation"), self.events))
-        runs = _RUN.finditer(bytes(map(eq, ids, islice(ids, 1, None))))
-        return [range(run.start(), run.end() + 1) for run in runs if ids[run.start()]]
+        runs = (run.span() for run in _RUN.finditer(bytes(map(eq, ids, islice(ids, 1, None)))))
+        pieces = (list(own) for shared, own in groupby(runs, key=lambda run: ids[run[0]]) if shared)
+        return [range(own[0][0], own[-1][1] + 1) for own in pieces]
 
     def replay_at(self, position: int) -> range:
         """Outside a replay, that one position."""
