@@ -23,6 +23,7 @@ _FACTS = {
     "weights": "shape of the weights",
     "context": "context length in tokens",
 }
+_SETUP = "setup warning"
 _MOST_NAMED, _MOST_LISTED = 4, 6
 _WORTH_NAMING = 0.1  # of the largest change
 _LARGE_CAUSE = 0.25  # of the change
@@ -212,11 +213,11 @@ def warnings(comparison: Comparison) -> list[Caveat]:
     for pair in comparison.pairs[:_MOST_LISTED]:
         base, new = _conditions(pair.base), _conditions(pair.new)
         differing = (what for what in base if base[what] != new[what] and None not in (base[what], new[what]))
-        found += [Caveat("warning", _differs(what, base[what], new[what]) + ".") for what in differing]
+        found += [Caveat(_SETUP, _differs(what, base[what], new[what]) + ".") for what in differing]
     for pair in comparison.pairs[:1]:
         before, after = pair.base.context, pair.new.context
         if before and after and not pair.differences and abs(after / before - 1) > _SAME_CONTEXT:
-            found.append(Caveat("warning", f"the context length differs a little: {before:,} before, {after:,} after."))
+            found.append(Caveat(_SETUP, f"the context length differs a little: {before:,} before, {after:,} after."))
     return list(dict.fromkeys(found))[:_MOST_LISTED]
 
 
@@ -237,7 +238,7 @@ def caveats(comparison: Comparison) -> Iterator[Caveat]:
         if not pair.is_sized and not pair.differences:
             text = "the traces do not both state a batch size or record shapes, so the work is only taken to be alike."
             yield Caveat("size unknown", text)
-        if (fewest := min(map(len, pair.lengths_ns))) < _FEW_STEPS:
+        if (fewest := min(map(len, pair.lengths_ns))) < _FEW_STEPS and not pair.differences:
             text = f"a run has only {counted(fewest, 'such step')}, so the noise is an estimate. Repeat a small change."
             yield Caveat("few steps", text)
         if pair.is_by_mean:
