@@ -7,7 +7,7 @@ them, causes.py where the difference lies, and layer_changes.py draws it in a ty
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 from math import ceil
 from statistics import median
@@ -75,9 +75,11 @@ class Pair:
             return noise.mean_noise_ns(self.lengths_ns, self._pairs)
         gain_ns, least_ns, parts = self.total.gain_ns, noise.LEAST_SHARE * min(self.total), self._parts()
         _, of_step_ns = next(parts)
-        for part_ns, limit_ns in parts if least_ns < abs(gain_ns) <= of_step_ns else ():
-            if min(abs(part_ns), abs(gain_ns)) > limit_ns and 2 * abs(gain_ns - part_ns) < abs(part_ns):
-                return max(limit_ns, least_ns)
+        if least_ns < abs(gain_ns) <= of_step_ns:
+            for part_ns, limit_ns in parts:
+                explains_it = 2 * abs(gain_ns - part_ns) < abs(part_ns)
+                if explains_it and min(abs(part_ns), abs(gain_ns)) > limit_ns:
+                    return max(limit_ns, least_ns)
         return max(of_step_ns, least_ns)
 
     def _parts(self) -> Iterator[tuple[float, float]]:
@@ -140,8 +142,7 @@ class Comparison(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        verdicts = {pair.verdict for pair in self.pairs}
-        return next((verdict for verdict in (SLOWER, FASTER, SAME) if verdict in verdicts), UNLIKE)
+        return overall({pair.verdict for pair in self.pairs})
 
     @property
     def deciding(self) -> Pair | None:
@@ -167,6 +168,10 @@ def compare(base: Run, new: Run) -> Comparison:
     found, lone = partners(cohorts_of(base), cohorts_of(new))
     pairs = [Pair(pair, len(found)) for pair in found]
     return Comparison(base, new, sorted(pairs, key=lambda pair: (bool(pair.differences), -pair.time_ns)), lone)
+
+
+def overall(verdicts: Container[str]) -> str:
+    return next((verdict for verdict in (SLOWER, FASTER, SAME) if verdict in verdicts), UNLIKE)
 
 
 def _require_one_depth(base: Run, new: Run) -> None:

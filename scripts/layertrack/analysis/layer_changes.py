@@ -12,7 +12,7 @@ from layertrack.analysis.causes import Times, summed
 from layertrack.analysis.figures import Group, Kind, all_guides
 from layertrack.analysis.kinds import ByLayer
 from layertrack.analysis.parts import UNKNOWN
-from layertrack.analysis.typical import Position, Typical, typical_layer
+from layertrack.analysis.typical import Typical, typical_layer
 from layertrack.analysis.workload import Cohort
 from layertrack.evidence.model import Pass
 
@@ -52,11 +52,6 @@ class KindChange(NamedTuple):
     @property
     def differs(self) -> bool:
         return self.is_significant or any(change.status != "same" for change in self.changes)
-
-    def position_of(self, change: Change) -> Position:
-        """The change's main kernel: as it is now, or as it was if it is gone."""
-        base, new = change.match
-        return self.new.typical.positions[new[0]] if new else self.base.typical.positions[base[0]]
 
     def parts(self) -> dict[str, Times]:
         parts = dict.fromkeys(change.part for change in self.changes)

@@ -6,14 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from layertrack.analysis.comparison import FASTER, SAME, SLOWER, UNLIKE
+from layertrack.analysis.comparison import overall
 from layertrack.cli.compare import GATE_FAILED
 from layertrack.report.blocks import Caveat, Report, Sentence, Table, Topic
-from layertrack.report.comparison_sentences import gained
+from layertrack.report.comparison_sentences import gained, gate_passes
 from layertrack.report.folder import TraceResult
-from layertrack.report.words import counted, lasting
-
-_MOST_NAMED = 3
+from layertrack.report.words import counted, lasting, listed
 
 
 def sweep_topic(results: Sequence[TraceResult], noun: str) -> tuple[Topic, int]:
@@ -22,7 +20,6 @@ def sweep_topic(results: Sequence[TraceResult], noun: str) -> tuple[Topic, int]:
     entries = list(map(_entry, workers))
     compared = [result.summary["compared"] for result in workers if result.summary]
     counts = Counter(entry["verdict"] or entry["status"] for entry in entries)
-    verdict = next((one for one in (SLOWER, FASTER, SAME) if one in counts), UNLIKE)
     bases = list(dict.fromkeys(Path(one["base_file"]).name for one in compared))
     against = bases[0] if len(bases) == 1 else "the base"
     tally = ", ".join(f"{count:,} {word}" for word, count in counts.most_common())
@@ -30,13 +27,13 @@ def sweep_topic(results: Sequence[TraceResult], noun: str) -> tuple[Topic, int]:
     failing = [entry["source_file"] for entry in entries if entry["fails"]]
     if compared and (limit := compared[0]["fail_above"]) is not None:
         if failing:
-            lead.append(Sentence(f"The gate fails for {_listed(failing)}: slower by more than {limit:g}%, or unlike."))
+            lead.append(Sentence(f"The gate fails for {listed(failing)}: slower by more than {limit:g}%, or unlike."))
         elif len(compared) == len(entries):
-            lead.append(Sentence(f"The gate passes: no like work is surely slower by more than {limit:g}%."))
+            lead.append(gate_passes(limit))
     pages = {result.name: Path(page).name for result in workers if (page := (result.summary or {}).get("html"))}
     headings = noun, "size", "step before", "step", "change", "verdict"
     table = Table(headings, "<<>>><", list(map(_row, entries)), files=pages)
-    caveats, keys = list(_caveats(workers, noun)), {"verdict": verdict, "sweep": entries}
+    caveats, keys = list(_caveats(workers, noun)), {"verdict": overall(counts), "sweep": entries}
     return Topic("What changed", lead, [table], drawn=[table], caveats=caveats, keys=keys), GATE_FAILED * bool(failing)
 
 
@@ -67,14 +64,7 @@ def _caveats(results: list[TraceResult], noun: str) -> Iterator[Caveat]:
     for result in results:
         for caveat in result.summary["caveats"] if result.summary else ():
             names[caveat["label"], caveat["text"]].append(result.name)
+    compared = sum(bool(result.summary) for result in results)
     for (label, text), own in names.items():
-        about = (
-            f"every compared {noun}"
-            if len(own) == sum(bool(result.summary) for result in results) > 1
-            else ", ".join(own)
-        )
+        about = f"every compared {noun}" if len(own) == compared > 1 else ", ".join(own)
         yield Caveat(label, f"for {about}, {text}")
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)

@@ -12,7 +12,7 @@ from layertrack.analysis.workload import Cohort
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.kernel_names import short_names
 from layertrack.report.blocks import Caveat, Names, Sentence
-from layertrack.report.words import capitalised, counted, lasting, percent, ranges
+from layertrack.report.words import a_or_an, capitalised, counted, lasting, percent, ranges
 
 _FACTS = {
     "phase": "phase",
@@ -75,8 +75,7 @@ def _subject(pair: Pair) -> str:
     if pair.differences:
         phase, size = phase * (pair.base.load.phase == pair.new.load.phase), []
     noun = " ".join([*phase, "step"])
-    article = "the mean" if pair.is_by_mean else "an" if noun[0] in "aeiou" else "a"
-    return f"{article} {noun}" + f" ({', '.join(size)})" * bool(size)
+    return (f"the mean {noun}" if pair.is_by_mean else a_or_an(noun)) + f" ({', '.join(size)})" * bool(size)
 
 
 def _differs(what: str, *values: object) -> str:
@@ -164,7 +163,8 @@ def _largest_cause(pair: Pair) -> Iterator[Sentence]:
     if pair.verdict != UNLIKE and is_single and (pair.stands_out(cause) if pair.verdict == SAME else is_large):
         names, layer_ids = cause_names([cause]), cause.layer_ids
         where = f" in {ranges(layer_ids)}" if layer_ids else f" in {cause.stage}" * (cause.stage != NO_STAGE)
-        text = f"The largest single change is {gained(cause.times.gain_ns)}{where}: {cause_text(cause, names)}."
+        text = f"The largest single change is {gained(cause.times.gain_ns)}{where}: {cause_text(cause, names)}"
+        text += "." * (not text.endswith("..."))
         yield Sentence(text, names, layer_id=layer_ids[0] if layer_ids else None)
 
 
@@ -173,6 +173,10 @@ def gate_sentence(comparison: Comparison, limit_percent: float) -> Sentence:
         return Sentence("The gate fails (exit 4): no work is alike.")
     if comparison.fails(limit_percent):
         return Sentence(f"The gate fails (exit 4): like work is slower by more than {limit_percent:g}%.")
+    return gate_passes(limit_percent)
+
+
+def gate_passes(limit_percent: float) -> Sentence:
     return Sentence(f"The gate passes: no like work is surely slower by more than {limit_percent:g}%.")
 
 
