@@ -13,6 +13,8 @@ from layertrack.report.blocks import Names, Report
 from layertrack.report.figure_keys import kind_keys
 from layertrack.report.words import capitalised, us
 
+_MOST_KINDS = 128  # of a stack, the largest difference first: each entry holds two whole layers
+
 
 def comparison_keys(comparison: Comparison, pairs: list[Pair], words: Report) -> Report:
     """`pairs` are those to list, the leading one first. `words` are the keys that hold what is said."""
@@ -33,7 +35,7 @@ def comparison_keys(comparison: Comparison, pairs: list[Pair], words: Report) ->
             {"budget": number, **_identity(pair, stack), **_kind(kind, stack, pair)}
             for number, pair in enumerate(pairs)
             for stack in pair.stacks
-            for kind in stack.kinds
+            for kind in stack.kinds[:_MOST_KINDS]
         ],
     }
 
