@@ -81,6 +81,11 @@ def test_no_folder_is_left_when_nothing_is_written(tmp_path, trace, flags, code)
     assert list(tmp_path.iterdir()) == [folder]
 
 
+def test_a_refused_rank_still_has_its_steps(tmp_path):
+    trace = label(folder_of(tmp_path, UNSCOPED), "--json").summary["traces"][0]
+    assert (trace["status"], sum(group["count"] for group in trace["steps"]) > 0) == ("refused", True)
+
+
 def test_the_first_layer_numbers_one_later_stage(tmp_path):
     folder = folder_of(tmp_path)
     for stage in (0, 1):

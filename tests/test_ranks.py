@@ -59,6 +59,11 @@ def of_files(folder, files, headers=None):
     return compared(folder)
 
 
+def only_in_layers(ranks):
+    if ranks[0].events[-1]["name"] == "flash_attn":
+        meet(ranks)
+
+
 def blamed(found):
     return [(entry["rank"], entry["phase"], entry["cause"]) for entry in found["stragglers"]]
 
@@ -119,6 +124,18 @@ def test_a_prefills_last_collective_is_the_prefills(tmp_path):
 def test_one_long_wait_is_called_one(tmp_path):
     found = of_ranks(tmp_path, world(late=lambda *at: 5000 * (at == (0, 2, 1)), by="idle"))
     assert re.search(r"wait 5.0\d ms for it in one decode pass of 4", found["said"])
+
+
+def test_a_long_capture_does_not_hide_one_bad_pass(tmp_path):
+    found = of_ranks(tmp_path, world(2, late=lambda *at: 700 * (at == (0, 30, 1)), by="idle", steps=60))
+    assert blamed(found) == [("rank0.json", "decode", "idle")]
+    assert (found["stragglers"][0]["pass_index"], found["stragglers"][0]["layer_ids"]) == (30, [1])
+
+
+def test_idle_time_before_a_pass_is_not_its_first_layers(tmp_path):
+    ranks = world(late=lambda *at: 400 * (at[::2] == (2, "embedding")), by="idle", exchange=only_in_layers)
+    worst = of_ranks(tmp_path, ranks)["stragglers"][0]
+    assert (worst["rank"], worst["cause"], worst["layer_id"], worst["layer_ids"]) == ("rank2.json", "idle", 0, [])
 
 
 @pytest.mark.parametrize("late_us", [0, LATE_US])
@@ -195,6 +212,11 @@ def test_the_wait_for_a_peers_profiler_is_in_no_figure(tmp_path, replicas):
     assert list(found["caveats"]) == ["start wait"]
 
 
+def test_nor_is_it_where_groups_that_keep_pace_are_taken_for_one(tmp_path):
+    ranks = world(2, 2, starts_us=[0, 2e6, 15e6, 4e6], exchange=only_in_layers, across=GRADIENTS)
+    assert max(entry["pass_us"] for entry in of_ranks(tmp_path, ranks)["collective_waits"]) < PASS_US
+
+
 @pytest.mark.parametrize("offset_us", [0, 15, -2900, 3600e6])
 def test_only_the_steps_that_all_hold_are_paired(tmp_path, offset_us):
     ranks = world(late=slow(1), steps=9)
@@ -241,6 +263,13 @@ def test_a_stale_file_is_named_and_not_compared(tmp_path, groups, seed):
     assert [entry["rank"] for entry in found["ranks_not_compared"]] == ["rank3.json"]
     assert "another capture" in found["caveats"]["not compared"]
     assert found["captures"][0]["missing_ranks"] == [3]
+
+
+def test_what_a_larger_run_left_behind_does_not_lead(tmp_path):
+    write_ranks(tmp_path, [shifted(events, -3600e6) for events in world(5, late=slow(3), seed=2)])
+    found = of_ranks(tmp_path, world(2))
+    assert (found["ranks_verdict"], list(found["caveats"])) == ("none", ["not compared"])
+    assert [entry["rank"] for entry in found["ranks_not_compared"]] == ["rank2.json", "rank3.json", "rank4.json"]
 
 
 def test_a_stale_last_rank_clears_nobody_though_nothing_gives_the_size(tmp_path):
@@ -366,3 +395,12 @@ def test_a_merged_file(tmp_path, states_group):
     assert {(entry["rank"], entry["pid"]) for entry in found["stragglers"]} == {("GPU [TP03] 3", "[TP03] 3")}
     assert found["stragglers"][0]["host"]["cause"] == "engine.py(7): collect_garbage"
     assert any(sentence.startswith("TP03 is late") for sentence in found["answer"])
+
+
+@pytest.mark.parametrize(("world_size", "verdict"), [(3, "none"), (4, "unknown")])
+def test_a_merged_files_header_is_not_every_ranks(tmp_path, world_size, verdict):
+    events = [event for own in world() for event in own]
+    found = of_files(
+        tmp_path, {"all.json": events}, {"all.json": {"distributedInfo": {"rank": 0, "world_size": world_size}}}
+    )
+    assert (found["ranks_verdict"], found["captures"][0]["missing_ranks"]) == (verdict, [])

@@ -121,7 +121,7 @@ def ranks_of(index: TraceIndex, figures: Figures, also_waits: re.Pattern[str] | 
         pid: {name for name in set(map(name_of, figures.ledgers[pid].work)) if waits_for_ranks(name, also_waits)}
         for pid in guides
     }
-    origins = {gpu.pid: origin_of(index, gpu) for gpu in index.gpus if gpu.pid in guides}
+    origins = {gpu.pid: origin_of(index, gpu, is_alone=len(guides) == 1) for gpu in index.gpus if gpu.pid in guides}
     is_open = any(waiting[pid] and not origin.has_one_group for pid, origin in origins.items())
     stated = dict(_stated_groups(index)) if is_open else {}
     return [_rank(origin, figures, guides[pid], waiting[pid], stated) for pid, origin in origins.items()]

@@ -73,13 +73,15 @@ class Origin:
         return max(self.start_ns, other.start_ns) - min(self.end_ns, other.end_ns)
 
 
-def origin_of(index: TraceIndex, gpu: Gpu) -> Origin:
-    rank, world_size = _number(index.distributed, "rank"), _number(index.distributed, "world_size")
+def origin_of(index: TraceIndex, gpu: Gpu, *, is_alone: bool) -> Origin:
+    """A merged file's header is one rank's, so it tells the rank only of a GPU that is alone in its file."""
+    rank = _number(index.distributed, "rank") if is_alone else None
+    world_size = _number(index.distributed, "world_size")
     name = _SUFFIX.sub("", index.path.name, 1)
     place: tuple[tuple[str, int], ...] = ()
     run = tag = None
     if merged := _IN_MERGED_PID.match(str(gpu.pid)):
-        place, run, tag, rank = _coordinates(merged[0]), name, merged[0][1:-1], None  # the header is one rank's
+        place, run, tag, rank = _coordinates(merged[0]), name, merged[0][1:-1], None
     elif match := _rank_match(name):
         named = _coordinates(match[0])
         if rank is None or named[0][0] != "rank" or named[0][1] == rank:  # lora_rank16 is no rank

@@ -21,6 +21,7 @@ _NOTABLE_SHARE = 0.02
 # and causes this many times the usual rank's wait: where ranks take turns, as with unevenly loaded experts, none is to
 # blame. What it causes is no measure of the first: the ranks of one slow host share that between them.
 _NOTABLE_FACTOR = 2
+_BAD_PASS_SHARE = 1 / 3  # where no rank is late on average, a wait of this much of one pass counts by itself
 _EXPLAINED_SHARE = 0.25  # of the wait for it, by its own extra work and idle time
 _ABOUT_AS_LONG = 0.8
 _NOTABLE_OPENING_NS = 10**6  # profilers start further apart than this,
@@ -88,20 +89,15 @@ class Capture:
     unpaired: list[Rank]  # they spend notable time in collectives that match no other rank's
     opening_wait_ns: int  # 0 unless it stands out
     clocks_ns: dict[Rank, int]  # those that are further off than hosts' clocks should be
-    may_lack_ranks: bool  # nothing gives its size, and some of the folder's traces are not compared
+    may_lack_ranks: bool  # also where nothing gives its size, if some of the folder's traces are not compared
 
     @property
     def verdict(self) -> str:
         """That nobody is late means something only where every rank and every wait was seen."""
-        if self.stragglers():
+        if any(own.stragglers for own in self.waits):
             return LATE
-        is_open = self.missing or self.may_lack_ranks or self.unpaired or any(own.held_up for own in self.waits)
+        is_open = self.may_lack_ranks or self.unpaired or any(own.held_up for own in self.waits)
         return NONE_LATE if self.waits and not is_open else UNKNOWN
-
-    def stragglers(self) -> list[tuple[Waits, Straggler]]:
-        """The worst first."""
-        found = [(waits, straggler) for waits in self.waits for straggler in waits.stragglers]
-        return sorted(found, key=lambda pair: -pair[1].wait_ns)
 
 
 class RankComparison(NamedTuple):
@@ -109,7 +105,8 @@ class RankComparison(NamedTuple):
     copies: dict[Rank, Rank]  # each with its original
 
     def stragglers(self) -> list[tuple[Waits, Straggler]]:
-        found = [pair for capture in self.captures for pair in capture.stragglers()]
+        """The worst first."""
+        found = [(waits, late) for capture in self.captures for waits in capture.waits for late in waits.stragglers]
         return sorted(found, key=lambda pair: -pair[1].wait_ns)
 
     def waits(self) -> list[Waits]:
@@ -174,17 +171,18 @@ def _capture(ranks: list[Rank], met: Met, delays: list[Delay], are_all_read: boo
     exchanges = any(rank.channels for rank in ranks)
     opening_ns = max((max(delay.waits_ns) for delay in delays if delay.is_opening), default=0)
     later_ns = max((max(delay.waits_ns) for delay in delays if not _is_of_the_opening(delay)), default=0)
+    missing, size = missing_from(origins), origins[0].world_size
     usual_ns = median_low(met.clocks_ns[rank] for rank in ranks)
     return Capture(
         ranks,
         [waits for own in joined for waits in _waits_by_phase(own, [one for one in delays if one.group[0] in own])],
         [slowest for own in peers for slowest in _slowest_ranks(own)],
-        missing_from(origins),
+        missing,
         alone,
         [rank for rank in ranks if exchanges and rank not in alone and (rank in lone or _is_unpaired(rank, met))],
         opening_ns if opening_ns > max(_NOTABLE_OPENING_NS, _NOTABLE_FACTOR * later_ns) else 0,
         {rank: off_ns for rank in ranks if (off_ns := abs(met.clocks_ns[rank] - usual_ns)) > CLOCK_SLACK_NS},
-        not are_all_read and origins[0].world_size is None,
+        bool(missing) or (len(ranks) < size if size else not are_all_read),
     )
 
 
@@ -254,13 +252,15 @@ def _waits(
     waited_ns = Counter[Rank]()
     for charge in charges.values():
         waited_ns.update(charge.waiters_ns)
-    stragglers = []
-    for rank, charge in sorted(charges.items(), key=lambda entry: -entry[1].wait_ns):
-        usual_ns = median_high(other.wait_ns for other in charges.values() if other is not charge)
-        if charge.wait_ns <= _NOTABLE_FACTOR * usual_ns:
-            break
-        if median_low(waited_ns[way.rank] for way in charge.delays[0].others) - waited_ns[rank] > notable_ns:
-            stragglers.append(_straggler(rank, charge, taken[rank]))
+    late = [
+        rank
+        for rank in _standing_out(charges)
+        if median_low(waited_ns[way.rank] for way in charges[rank].delays[0].others) - waited_ns[rank] > notable_ns
+    ]
+    stragglers = [_straggler(rank, charges[rank], taken[rank]) for rank in late]
+    if not late:  # a long capture dilutes one bad pass
+        in_bad = {rank: _Charge.of(_of_bad_passes(blamed[rank], own.delays, pass_ns)) for rank, own in charges.items()}
+        stragglers = [_straggler(rank, in_bad[rank], taken[rank]) for rank in _standing_out(in_bad)]
     held_up = [rank for rank, wait_ns in unseen_ns.items() if wait_ns > notable_ns]
     held_up += [one.rank for one in stragglers if not one.is_explained]
     return Waits(
@@ -304,10 +304,30 @@ class _Charge(NamedTuple):
         return cls(delays, fmean(waiters_ns[way.rank] for way in delays[0].others) if delays else 0, waiters_ns)
 
 
+def _standing_out(charges: dict[Rank, _Charge]) -> Iterator[Rank]:
+    """The worst first."""
+    for rank in sorted(charges, key=lambda rank: -charges[rank].wait_ns):
+        usual_ns = median_high(charge.wait_ns for other, charge in charges.items() if other is not rank)
+        if charges[rank].wait_ns > _NOTABLE_FACTOR * usual_ns:
+            yield rank
+
+
+def _by_pass_ns(delays: list[Delay]) -> dict[RankPass, float]:
+    waits_ns: defaultdict[RankPass, float] = defaultdict(float)
+    for delay in delays:
+        waits_ns[delay.late.labelled] += delay.wait_ns
+    return waits_ns
+
+
+def _of_bad_passes(blamed: list[Delay], own: list[Delay], usual_ns: float) -> list[Delay]:
+    """Those that began where the wait for the rank's `own` delays takes much of a pass."""
+    waits_ns = _by_pass_ns(own)
+    bad = {one for one in waits_ns if waits_ns[one] > _BAD_PASS_SHARE * max(one.end_ns - one.start_ns, usual_ns)}
+    return [delay for delay in blamed if bad and delay.began and delay.began.late.labelled in bad]
+
+
 def _straggler(rank: Rank, charge: _Charge, collectives: int) -> Straggler:
-    by_pass_ns: defaultdict[RankPass, float] = defaultdict(float)
-    for delay in charge.delays:
-        by_pass_ns[delay.late.labelled] += delay.wait_ns
+    by_pass_ns = _by_pass_ns(charge.delays)
     worst = max(by_pass_ns, key=by_pass_ns.__getitem__)
     longest = max((delay for delay in charge.delays if delay.late.labelled == worst), key=lambda delay: delay.wait_ns)
     return Straggler(

@@ -162,7 +162,8 @@ def _labelled(options: argparse.Namespace, beside_later_stage: bool) -> _Done:
 def _failure(trace: Path, error: LayerTrackError) -> _Done:
     if isinstance(error, NotAWorkerTrace) and trace.stat().st_size > 0:  # an empty file is a rank that died
         return TraceResult(trace.name, "skipped", message=tuple(error.lines)), None
-    return TraceResult(trace.name, error.status, error.exit_code, tuple(error.lines)), None
+    steps = error.details.get("steps", ())
+    return TraceResult(trace.name, error.status, error.exit_code, tuple(error.lines), steps=steps), None
 
 
 def _complain_once_for_each_cause(failed: list[TraceResult]) -> None:

@@ -23,7 +23,7 @@ _MOST_EXPLAINED = 3  # stragglers; each may take a second reading of two traces
 
 def rank_topic(result: Result, options: argparse.Namespace, *, in_folder: bool) -> tuple[Topic, list[Rank]]:
     """In a folder the keys are filled in when all its traces have been read."""
-    if len(result.trace.gpus) < 2 and not in_folder:  # spare the usual job these imports
+    if len(result.gpus) < 2 and not in_folder:  # spare the usual job these imports
         return Topic("", keys=_UNCOMPARED), []
     from layertrack.analysis.arrivals import ranks_of
 
@@ -34,7 +34,8 @@ def rank_topic(result: Result, options: argparse.Namespace, *, in_folder: bool) 
     from layertrack.report.ranks import RankWords
 
     compared = compare_ranks(ranks)
-    return RankWords(compared, host_causes(compared, lambda _: result.trace)).topic(), ranks
+    is_start_told = any(ledger.start_waits_ns for ledger in result.figures.ledgers.values())
+    return RankWords(compared, host_causes(compared, lambda _: result.trace)).topic(of_start=not is_start_told), ranks
 
 
 def host_causes(compared: RankComparison, index_of: Callable[[str], TraceIndex]) -> dict[Straggler, Cause]:

@@ -28,6 +28,7 @@ class TraceResult:
     exit_code: int = 0
     message: tuple[str, ...] = ()  # the lines that say why it has no summary
     summary: Report | None = None
+    steps: Sequence[Report] = ()  # of a refused trace: they need no layers
     lines: tuple[str, ...] = ()  # what a run on this trace alone would print
     ranks: tuple[Rank, ...] = ()
     is_own_output: bool = False
@@ -100,7 +101,7 @@ def subfolder_line(subfolders: Sequence[Path]) -> str:
 def _entry(result: TraceResult) -> Report:
     entry = {"source_file": result.name, "status": result.status, "exit_code": result.exit_code}
     if not (summary := result.summary):
-        return entry | {"message": "\n".join(result.message)}
+        return entry | {"message": "\n".join(result.message), "steps": list(result.steps)}
     return entry | {key: summary[key] for key in (*_KEPT_KEYS, *_KEPT_IF_PRESENT) if key in summary}
 
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
-from layertrack.analysis.arrivals import NO_LAYER, Rank
+from layertrack.analysis.arrivals import NO_LAYER, LayerKey, Rank
 from layertrack.analysis.captures import Missing
 from layertrack.analysis.idle import Cause
 from layertrack.analysis.lateness import Extra
@@ -39,8 +39,8 @@ class RankWords:
             for rank in self._ranks
         } | {copy: copy.name for copy in compared.copies}
 
-    def topic(self, pages: Mapping[str, str] | None = None) -> Topic:
-        """`pages` names, for each trace, the file that its ranks link to."""
+    def topic(self, pages: Mapping[str, str] | None = None, *, of_start: bool = True) -> Topic:
+        """`pages` names the file that each trace links to. `of_start` is to mention a wait for a profiler."""
         compared, waits = self._compared, self._compared.waits()
         links = {self._names[rank]: pages[rank.origin.file] for rank in self._ranks} if pages else {}
         slowest = list(self._slowest([row for capture in compared.captures for row in capture.slowest]))
@@ -56,8 +56,8 @@ class RankWords:
             brief=brief if stragglers else slowest,
             full=[*brief, *tables, *slowest],
             method=[Sentence(_METHOD, style="aside")] * bool(waits),
-            caveats=[*(one for capture in compared.captures for one in self._caveats(capture)), *self._apart()],
-            keys=rank_keys(compared, self._causes) | self._not_compared_keys(),
+            caveats=[*(one for own in compared.captures for one in self._caveats(own, of_start)), *self._apart()],
+            keys=self._keys(compared),
         )
 
     def topic_for(self, file: str, views: Mapping[str, str | None]) -> Topic | None:
@@ -67,12 +67,12 @@ class RankWords:
         if not capture:
             return None
         compared = RankComparison([capture], {})
-        awaited = [pair for pair in capture.stragglers() if len(own) == 1 and _waits_for(own[0], pair[1])]
-        is_late = any(late.rank in own for _, late in capture.stragglers())
+        awaited = [pair for pair in compared.stragglers() if len(own) == 1 and _waits_for(own[0], pair[1])]
+        is_late = any(late.rank in own for _, late in compared.stragglers())
         waiting = [self._waiting(own[0], *awaited[0])] if awaited else []
         lead = waiting if waiting and not is_late else [*self._lead(compared, own), *waiting]
-        keys = rank_keys(compared, self._causes) | self._not_compared_keys()
-        late = [late for _, late in capture.stragglers()[:1]]
+        keys = self._keys(compared)
+        late = [late for _, late in compared.stragglers()[:1]]
         keys["capture"] = {
             "rank": self._names[own[0]] if len(own) == 1 and own[0].origin.file == file else file,
             "verdict": capture.verdict,
@@ -133,7 +133,7 @@ class RankWords:
 
     def _waiting(self, rank: Rank, waits: Waits, straggler: Straggler) -> Sentence:
         name, late = self._names[straggler.rank], straggler.rank
-        wait = f"{lasting(straggler.waiters_ns[rank] / waits.passes)} in {a_or_an(_passes(waits))}"
+        wait = f"{lasting(straggler.waiters_ns[rank] / waits.passes)} in the average {_passes(waits)}"
         whom = name + f" ({late.name})" * (name != late.name)
         cause = "idle time" if straggler.why.cause == "idle" else "its kernels"
         return Sentence(
@@ -146,7 +146,7 @@ class RankWords:
         yield Heading(f"{counted(len(waits.ranks), 'rank')} in {passes}")
         if len(waits.groups) > 1:
             groups = listed(["[" + self._listed(group) + "]" for group in waits.groups])
-            yield Sentence(f"Their collectives end together in {len(waits.groups)} groups: {groups}.")
+            yield Sentence(f"They meet in {len(waits.groups)} groups: {groups}.")
         late = {straggler.rank for straggler in waits.stragglers}
         rows = [
             [
@@ -174,13 +174,13 @@ class RankWords:
             yield Sentence("Outside collectives, no rank's kernels take 5% longer than the others' in any layer.")
         for own in sorted(notable.values(), key=lambda own: sum(r.others_ns - r.compute_ns for r in own))[:_MOST_LINES]:
             layer, ratio = own[0].layer, sum(row.compute_ns for row in own) / sum(row.others_ns for row in own)
-            words = ", ".join(word for word in (layer.direction, layer.phase) if word != UNKNOWN_PHASE)
+            stack = f" of {layer.stack}" * (len({row.layer.stack for row in rows}) > 1)
             yield Sentence(
                 f"Outside collectives, {self._names[own[0].rank]} takes {ratio:.2f}x as long as the other ranks in "
-                f"{ranges(sorted(row.layer.layer_id for row in own))} of {layer.stack} ({words})."
+                f"{ranges(sorted(row.layer.layer_id for row in own))}{stack}, in {a_or_an(_passes(layer))}."
             )
 
-    def _caveats(self, capture: Capture, *, of_start: bool = True) -> Iterator[Caveat]:
+    def _caveats(self, capture: Capture, of_start: bool) -> Iterator[Caveat]:
         if len(capture.ranks) > 1 or len(self._compared.captures) == 1:
             yield from (Caveat("missing ranks", _missing(missing)) for missing in capture.missing)
         if capture.unpaired:
@@ -225,14 +225,14 @@ class RankWords:
             for rank in capture.alone:
                 yield rank, _why_alone(rank, captures[0])
 
-    def _not_compared_keys(self) -> Report:
+    def _keys(self, compared: RankComparison) -> Report:
         unpaired = [
             (rank, "some or all of its collectives match no other rank's")
             for capture in self._compared.captures
             for rank in capture.unpaired
         ]
-        left = [*self._not_compared(), *unpaired]
-        return {"ranks_not_compared": [{"rank": rank.name, "reason": reason} for rank, reason in left]}
+        left = [{"rank": rank.name, "reason": reason} for rank, reason in (*self._not_compared(), *unpaired)]
+        return rank_keys(compared, self._causes) | {"ranks_not_compared": left}
 
     def _listed(self, ranks: Sequence[Rank]) -> str:
         return listed([self._names[rank] for rank in ranks])
@@ -253,8 +253,8 @@ def _term(extra: Extra, names: Names) -> str:
     return f"{name} ({', '.join(filter(None, (percent(extra.share), names.get(extra.kernel))))})"
 
 
-def _passes(waits: Waits) -> str:
-    words = [word for word in (waits.phase[:40], waits.direction) if word not in (UNKNOWN_PHASE, "forward")]
+def _passes(like: Waits | LayerKey) -> str:
+    words = [word for word in (like.phase[:40], like.direction) if word not in (UNKNOWN_PHASE, "forward")]
     return " ".join([*words, "pass"]).replace("_", " ")
 
 
@@ -263,7 +263,7 @@ def _why_unknown(capture: Capture) -> str:
         return "no kernel is known as a collective. --communication-regex names an exchange that was not recognised"
     if not capture.waits:
         return "no collective of the labelled passes could be paired with another rank's"
-    if capture.missing or capture.may_lack_ranks:
+    if capture.may_lack_ranks:
         return f"none of these {len(capture.ranks)} stands out, but all may be waiting for one that is not among them"
     return "none stands out where collectives could be paired, but some could not be"
 
