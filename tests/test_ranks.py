@@ -212,9 +212,27 @@ def test_the_wait_for_a_peers_profiler_is_in_no_figure(tmp_path, replicas):
     assert list(found["caveats"]) == ["start wait"]
 
 
-def test_nor_is_it_where_groups_that_keep_pace_are_taken_for_one(tmp_path):
-    ranks = world(2, 2, starts_us=[0, 2e6, 15e6, 4e6], exchange=only_in_layers, across=GRADIENTS)
+def test_nor_is_it_where_that_collective_cannot_be_paired(tmp_path):
+    ranks = world(starts_us=[0, 2e6, 2e6], exchange=only_in_layers)
+    next(event for event in ranks[0] if event["name"] == ALL_REDUCE)["dur"] -= 100
     assert max(entry["pass_us"] for entry in of_ranks(tmp_path, ranks)["collective_waits"]) < PASS_US
+
+
+@pytest.mark.parametrize("late", [None, 0])
+def test_nor_are_the_waits_that_queue_behind_it(tmp_path, late):
+    ends_us = [0]
+
+    def in_the_background(ranks):
+        """Only the exchange after the head holds the ranks up."""
+        ends_us.append(max(ends_us[-1], *(rank.now for rank in ranks)) + 30)
+        for rank in ranks:
+            is_last = rank.events[-1]["name"] == "gemm_lm_head"
+            rank.now += 2
+            rank.add("kernel", GRADIENTS, max(rank.now, ends_us[-2] + 1), ends_us[-1], stream=20)
+            rank.now = ends_us[-1] if is_last else rank.now
+
+    found = of_ranks(tmp_path, world(late=slow(late, us=30), starts_us=[0, 3e6, 1e6], exchange=in_the_background))
+    assert (late_ranks(found), list(found["caveats"])) == ({late} - {None}, ["start wait"])
 
 
 @pytest.mark.parametrize("offset_us", [0, 15, -2900, 3600e6])

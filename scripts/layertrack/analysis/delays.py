@@ -16,6 +16,9 @@ from typing import NamedTuple
 from layertrack.analysis.arrivals import Rank, RankPass
 from layertrack.analysis.meetings import Meeting
 
+NOTABLE_OPENING_NS = 10**6  # profilers start further apart than this
+_AT_ONCE_NS = 10_000  # between two kernels that were queued on one stream
+
 
 class Way(NamedTuple):
     """A rank's time from the group's last collective to this one."""
@@ -65,7 +68,7 @@ class Delay:
     ways: list[Way]
     last: int  # in the group
     waits_ns: list[int]
-    is_opening: bool  # the group's first collective, which waits for the last profiler to start
+    is_opening: bool  # the group's first collective, or queued behind it: it waits for the last profiler to start
     began: Delay | None = None  # where a rank was late by its own doing: this one, or an earlier; None if not seen
 
     @property
@@ -97,6 +100,9 @@ def delays_of(meetings: list[Meeting]) -> list[Delay]:
         delays.append(_delay(group, [Way(rank, _last_met(met_with[rank], at, mask), at) for rank, at in places]))
         for way in delays[-1].ways:
             delay_at[way.rank][way.at] = delays[-1]
+    for opening in [delay for delay in delays if delay.is_opening and delay.wait_ns > NOTABLE_OPENING_NS]:
+        for delay in _queued_behind(opening, delay_at):
+            delay.is_opening = True
     sources = {delay: _source(delay, delay_at) for delay in delays}
     for delay in delays:
         delay.began = _followed(delay, sources)
@@ -115,6 +121,14 @@ def _delay(group: tuple[Rank, ...], ways: list[Way]) -> Delay:
     shortest_ns = min(lengths_ns)
     waits_ns = [min(rank.arrivals.lengths_ns[at] - shortest_ns, rank.arrivals.own_ns[at]) for rank, _, at in ways]
     return Delay(group, ways, lengths_ns.index(shortest_ns), waits_ns, any(way.since < 0 for way in ways))
+
+
+def _queued_behind(delay: Delay, delay_at: dict[Rank, dict[int, Delay]]) -> Iterator[Delay]:
+    """A rank that works on while it waits, as through DDP's backward pass, is ahead at the next collectives too."""
+    rank, _, at = delay.ways[delay.waits_ns.index(max(delay.waits_ns))]
+    while at + 1 in delay_at[rank] and rank.arrivals.start_ns(at + 1) - rank.arrivals.ends_ns[at] < _AT_ONCE_NS:
+        at += 1
+        yield delay_at[rank][at]
 
 
 def _source(delay: Delay, delay_at: dict[Rank, dict[int, Delay]]) -> Delay | None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from layertrack.analysis.arrivals import LayerKey, Rank, RankPass
 from layertrack.analysis.captures import CLOCK_SLACK_NS, Missing, captures_among, copies_among, exchanging, missing_from
-from layertrack.analysis.delays import Delay, delays_of
+from layertrack.analysis.delays import NOTABLE_OPENING_NS, Delay, delays_of
 from layertrack.analysis.lateness import Lateness, lateness_of
 from layertrack.analysis.meetings import Met, meetings_of
 
@@ -24,8 +24,7 @@ _NOTABLE_FACTOR = 2
 _BAD_PASS_SHARE = 1 / 3  # where no rank is late on average, a wait of this much of one pass counts by itself
 _EXPLAINED_SHARE = 0.25  # of the wait for it, by its own extra work and idle time
 _ABOUT_AS_LONG = 0.8
-_NOTABLE_OPENING_NS = 10**6  # profilers start further apart than this,
-_ANOTHER_RUN_NS = 60 * 10**9  # but not so far, even in replicas that never meet
+_ANOTHER_RUN_NS = 60 * 10**9  # one run's profilers start closer together, even in replicas that never meet
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,7 +179,7 @@ def _capture(ranks: list[Rank], met: Met, delays: list[Delay], are_all_read: boo
         missing,
         alone,
         [rank for rank in ranks if exchanges and rank not in alone and (rank in lone or _is_unpaired(rank, met))],
-        opening_ns if opening_ns > max(_NOTABLE_OPENING_NS, _NOTABLE_FACTOR * later_ns) else 0,
+        opening_ns if opening_ns > max(NOTABLE_OPENING_NS, _NOTABLE_FACTOR * later_ns) else 0,
         {rank: off_ns for rank in ranks if (off_ns := abs(met.clocks_ns[rank] - usual_ns)) > CLOCK_SLACK_NS},
         bool(missing) or (len(ranks) < size if size else not are_all_read),
     )

@@ -265,6 +265,8 @@ def _why_unknown(capture: Capture) -> str:
         return "no collective of the labelled passes could be paired with another rank's"
     if capture.may_lack_ranks:
         return f"none of these {len(capture.ranks)} stands out, but all may be waiting for one that is not among them"
+    if not capture.unpaired:
+        return "the wait did not begin with any of these"
     return "none stands out where collectives could be paired, but some could not be"
 
 
