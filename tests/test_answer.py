@@ -227,6 +227,7 @@ def test_a_grid_and_links_are_drawn_and_stored():
     page, link = render_page(answer), "./javascript%3Ax%20%281%29.html"
     assert "·█| ```\n▒·| <b>\n" in render_markdown(answer)
     assert f"[a]({link})" in render_markdown(answer)
+    assert ">L1<" in page
     assert ("a", {"href": link}) in Parsed(page).elements
     assert all("&lt;b&gt;, L0: 2.0" in drawn for drawn in (page, render_svg(answer)))
     assert render_page(answer_of(json.loads(json.dumps(answer_keys(answer) | {"notes": []})))) == page

@@ -73,6 +73,15 @@ def test_idle_time_is_a_stall_and_warms_no_cell(tmp_path):
     ]
 
 
+def test_the_timeline_shows_a_pass_of_usual_length(tmp_path):
+    trace = decode()
+    late_us = trace.work[trace.index_of(pass_id=0, layer=3) + 2].start_ns / 1000
+    for event in trace.events:
+        if event.get("pid") == trace.work[0].pid and event.get("ts", 0) >= late_us - 0.001:
+            event["ts"] += 50_000
+    assert Run(tmp_path, trace).report["sample_pass"]["pass_index"] == 1
+
+
 def test_guides_that_cover_little_get_no_green_badge(tmp_path):
     trace = decode()
     last = max(kernels_of(trace), key=lambda event: event["ts"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from statistics import median_low
 
 from layertrack.analysis.own_time import start_of
 from layertrack.evidence.model import Pass
@@ -14,11 +15,14 @@ from layertrack.view.rows import lane_name
 
 _MOST_SLICES = 4000
 _MOST_ROWS = 12
+_USUAL = 1.5  # times the median pass
 
 
 def sample_pass(result: Result) -> Report:
-    """The first pass of the first group."""
-    found = result.figures.groups[0].first
+    """The first group's first pass of a usual length: a long wait would squeeze the kernels out of the drawing."""
+    lengths_ns = {found: found.end_ns - found.start_ns for found in result.figures.groups[0].passes}
+    longest_ns = _USUAL * median_low(lengths_ns.values())
+    found = next(found for found, length_ns in lengths_ns.items() if length_ns <= longest_ns)
     guides = [row.guide for passes in result.figures.rows.values() for row in passes.get(found, [])]
     start_ns, end_ns = found.start_ns, found.end_ns
     inside = {name: events for name, events in _named_rows(result, found).items() if events}

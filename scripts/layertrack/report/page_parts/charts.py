@@ -9,7 +9,7 @@ import math
 from bisect import bisect_right
 
 from layertrack.report.blocks import Table
-from layertrack.report.page_parts.drawing import render_table
+from layertrack.report.page_parts.drawing import layer_axis, render_table
 from layertrack.report.page_parts.markup import Child, Html, clip, duration, join, omitted, percent, tag
 from layertrack.report.page_parts.passes import Pass, Record
 from layertrack.report.words import ranges
@@ -17,7 +17,6 @@ from layertrack.report.words import ranges
 MAX_LAYERS = 160
 MAX_PASSES = 32
 _MAX_KINDS = 8  # as many as the style sheet has colours for
-_AXIS_LABELS = 10
 # A layer's time over the usual; the style sheet has one colour, h0 to h6, for each interval. Warm colours start
 # where a layer can be an outlier, or the map would contradict the words above it.
 _WARM = 1.15
@@ -67,7 +66,7 @@ def _bar_chart(group: Record, layers: list[Record], colours: dict[str, str]) -> 
     return tag(
         "figure",
         tag("div", tag("div", scale, class_="scale"), tag("div", bars, class_="bars"), class_="plot"),
-        _layer_axis(layers),
+        layer_axis([layer["layer_id"] for layer in layers]),
         tag("figcaption", caption, " ▼ marks an outlier." if outliers else None),
     )
 
@@ -84,15 +83,6 @@ def _bar(layer: Record, top_us: float, colour: str, is_outlier: bool) -> Html:
         data_layer=layer["layer_id"],
         title=f"L{layer['layer_id']}, kind {layer['kind']}: {duration(wall_us)}",
     )
-
-
-def _layer_axis(layers: list[Record]) -> Html:
-    step = 2 ** max(0, math.ceil(math.log2(len(layers) / _AXIS_LABELS)))
-    labels = (
-        tag("span", f"L{layers[place]['layer_id']}", style=f"left:{percent(place + 0.5, len(layers))}")
-        for place in range(0, len(layers), step)
-    )
-    return tag("div", labels, class_="axis")
 
 
 def _kinds(group: Record, colours: dict[str, str]) -> Html:
@@ -136,7 +126,7 @@ def _heat_map(group: Record, passes: list[Pass], stalls: list[Record], max_passe
     return tag(
         "figure",
         tag("div", map(row, shown), class_="heat"),
-        _layer_axis(layers),
+        layer_axis(list(usual_us)),
         _heat_caption(group, has_stalls=bool(stalls)),
         omitted(len(shown), len(passes), "passes: the slowest, and an even sample of the rest"),
         class_="heat-map",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,6 +28,7 @@ from layertrack.report.words import lasting, typeset
 
 _MAX_ROWS, _MAX_BOXES, _MAX_LANES = 160, 300, 6
 _COLOURS = 8  # k0 to k7 in the style sheet
+_AXIS_LABELS = 10
 _LONG_CELL = 24  # characters
 _JOINT = re.compile(r"(?<=[^\W_][_/])(?=[^\W_])|(?<=::)")
 
@@ -98,8 +100,17 @@ def _grid(grid: Grid) -> Html:
         shades = (tag("i", style=f"opacity:{0.05 + 0.95 * share:.2f}", title=typeset(tip)) for share, tip in cells)
         return tag("span", name), tag("div", shades)
 
-    rows = (row(*one) for one in grid.shaded())
+    rows = [*(row(*one) for one in grid.shaded()), tag("span"), layer_axis(grid.layer_ids)]
     return tag("figure", tag("div", rows, class_="grid"), tag("figcaption", typeset(grid.legend)))
+
+
+def layer_axis(layer_ids: Sequence[int]) -> Html:
+    step = 2 ** math.ceil(math.log2(max(len(layer_ids) / _AXIS_LABELS, 1)))
+    labels = (
+        tag("span", f"L{layer_ids[place]}", style=f"left:{percent(place + 0.5, len(layer_ids))}")
+        for place in range(0, len(layer_ids), step)
+    )
+    return tag("div", labels, class_="axis")
 
 
 def _bar(bar: Bar) -> Html:
