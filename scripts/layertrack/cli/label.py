@@ -71,7 +71,8 @@ def label_with_ranks(
     lines = summary_lines(found.answer, breakdown=options.breakdown, method=options.check, room=room)
     outcome = Outcome(lines + delivery.lines, summary, found.exit_code)
     if in_folder:
-        for_page = report | {"layers": [], "sample_pass": None} if "html" in paths else None  # only its header changes
+        # Of a page only the header changes.
+        for_page: Report | None = report | {"layers": [], "sample_pass": None} if "html" in paths else None
         outcome.told = Told(found.answer._replace(notes=report["notes"]), paths, for_page)
     return outcome, found.ranks
 

@@ -153,12 +153,11 @@ class Topic(NamedTuple):
     keys: Mapping[str, Any] = _NOTHING  # for the report and --json
     group: int | None = None  # set if it is about one group of passes: its keys then go into that entry of `breakdown`
     kind: str | None = None  # set, with `group`, if it is about one kind of layer: its keys go into that kind's entry
-    rest: Sequence[Block] = ()  # what only the page has room for
     is_minor: bool = False  # only the page shows it, though its caveats hold everywhere
 
     @property
-    def on_page(self) -> list[Block]:
-        return [*(self.page or self.full or self.brief), *self.rest]
+    def on_page(self) -> Sequence[Block]:
+        return self.page or self.full or self.brief
 
     def opening(self, blocks: Sequence[Block]) -> list[Block]:
         """A group's first sentence follows its title in the terminal. Under a heading it needs a capital."""

@@ -8,7 +8,7 @@ from layertrack.analysis.figures import Figures
 from layertrack.evidence.model import UNKNOWN_PHASE, Pass
 from layertrack.report.blocks import Sentence, Topic
 from layertrack.report.result import GpuFacts, Result
-from layertrack.report.words import counted, listed, more
+from layertrack.report.words import counted, listed, more, ranges
 from layertrack.view.guides import GuideRow
 
 _MOST = 8
@@ -66,8 +66,8 @@ def first_by_method(row: GuideRow) -> dict[str, Pass]:
 
 
 def _layers(row: GuideRow) -> str:
-    layer_ids = [layer.layer_id for layer in row.passes[0].layers]
-    return f"L{min(layer_ids)}-L{max(layer_ids)} of {row.passes[0].stack[:80]}".removesuffix(" of layers")
+    layers = ranges(sorted({layer.layer_id for layer in row.passes[0].layers}))
+    return f"{layers} of {row.passes[0].stack[:80]}".removesuffix(" of layers")
 
 
 def stack_sentence(row: GuideRow, result: Result) -> str:

@@ -50,7 +50,7 @@ def steps_topic(figures: Figures) -> Topic:
         "Steps",
         lead=[Sentence(step_sentence(main, figures))],
         brief=brief,
-        full=[*full, *_rest(figures.steps, shown), *_between(figures)],
+        full=[*full, *_rest(figures.steps, shown)],
         method=[Sentence(_METHOD, style="aside")],
         caveats=list(_caveats(figures)),
         looks=list(_looks(main, suggests_breakdown=suggests)) if main.is_step else [],
@@ -179,13 +179,6 @@ def _rest(groups: list[LikeSteps], shown: list[LikeSteps]) -> Iterator[Sentence]
     if count := len(groups) - len(shown):
         steps = sum(len(like.steps) for like in groups) - sum(len(like.steps) for like in shown)
         yield Sentence(f"Not shown: {counted(steps, 'step')} of other sizes or GPUs, in {counted(count, 'group')}.")
-
-
-def _between(figures: Figures) -> Iterator[Sentence]:
-    ledger = figures.steps[0].ledger
-    if (time_ns := ledger.outside_steps_ns()) >= _WORTH_SAYING * ledger.whole().length_ns:
-        text = f"Another {lasting(time_ns)} of the capture is in no step: before the first, or between two of them."
-        yield Sentence(text, style="aside")
 
 
 def _caveats(figures: Figures) -> Iterator[Caveat]:

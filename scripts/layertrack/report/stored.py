@@ -14,7 +14,7 @@ _MAPPINGS = ("names", "times_ns", "files")  # the fields whose keys are data, an
 
 def answer_keys(answer: Answer) -> Report:
     """The report keeps what the page shows."""
-    shown = (one._replace(brief=(), full=(), page=one.on_page, rest=(), drawn=(), keys={}) for one in answer.topics)
+    shown = (one._replace(brief=(), full=(), page=one.on_page, drawn=(), keys={}) for one in answer.topics)
     return {
         "title": answer.title,
         "answer": [sentence.text for sentence in answer.lead],
