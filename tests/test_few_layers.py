@@ -247,6 +247,34 @@ def test_a_convolutional_model_that_is_one_stack_is_labelled(tmp_path):
     assert own.guides(tmp_path, "--num-layers", 6) == own.truth
 
 
+@pytest.mark.parametrize("scope", ["nn.Module: Encoder_0", "model_inference"])
+def test_a_scope_around_each_call_parts_deeper_passes_that_have_no_ends_of_their_own(tmp_path, scope):
+    own = Script()
+    for _ in range(3):
+        with own.scope(scope):
+            own.layers([LAYER] * 4)
+    assert own.guides(tmp_path, "--num-layers", 4) == own.truth
+    assert own.guides(tmp_path, "--num-layers", 12) is None
+
+
+def test_layers_with_a_convolution_beside_unfused_attention_are_no_convolutional_stage(tmp_path):
+    layer = "rms_norm gemm_qkv conv_short bmm softmax bmm gemm_o " + MLP
+    own = generated([layer, layer, layer.replace("silu", "silu gemm_gate")] * 3, 2)
+    assert own.guides(tmp_path, "--num-layers", 9) == own.truth
+
+
+def test_layers_are_alike_although_only_every_other_one_has_a_kernel_named_as_attention(tmp_path):
+    own, window = Script(), "rms_norm gemm_qkv rope zork gemm_o rms_norm gemm_router gemm_up gemm_down gemm_sum "
+    with own.graph():
+        own.run("embedding")
+        own.layers([window, window.replace("zork", "zork reduce_segments")] * 4)
+        own.run("rms_norm")
+    own.run("gemm_head argmax")
+    for event, following in zip(own.events[1:], own.events[2:], strict=False):
+        event["dur"] = min(event["dur"], 9 if following["name"] == "reduce_segments" else 2)
+    assert [guide[:3] for guide in own.guides(tmp_path, "--num-layers", 8)] == [layer[:3] for layer in own.truth]
+
+
 def test_the_steps_of_an_unnamed_norm_are_no_layers():
     assert not try_case(720419)[WRONG]
 

@@ -9,7 +9,7 @@ from layertrack.evidence.cadence.reading import Reading
 from layertrack.evidence.cadence.sighting import Sighting
 
 _TRIFLE_SHARE = 0.01  # of the longest stack's time; input preparation has short loops of its own
-_LIGHT_TURN = 4  # times shorter than the usual turn's is the longest kernel of a turn that is only a norm
+_HEAVY = 4  # times as long as a light kernel
 _STEM_SHARE = 0.25  # of a stack's convolutions, at most, are those of its stem and its head
 # By roles. A turn may open anywhere in its step, so it is read twice over.
 _TWO_LAYERS_AFTER_AN_EMBEDDING = re.compile(r"e[^er]*?a[^er]*?g[^er]*?[nm][^er]*?g[^er]*?a")
@@ -30,9 +30,7 @@ def _is_steps(own: Sighting) -> bool:
     is_whole_pass = "x" in roles or own.chain.alphabet.is_a_drafts or _TWO_LAYERS_AFTER_AN_EMBEDDING.search(roles * 2)
     if "e" in roles and is_whole_pass and not _has_its_own_embedding_and_head(own.reading):
         return True
-    marks = own.reading.marks
-    calls = {own.chain.call_at(own.frame.start + mark) for mark in (marks[0], marks[len(marks) // 2], marks[-1])}
-    return len(calls) > 1 and len({call and call.name for call in calls}) == 1
+    return own.spans_calls
 
 
 def _has_its_own_embedding_and_head(reading: Reading) -> bool:
@@ -52,8 +50,10 @@ def _is_a_loop(own: Sighting, names_tell: bool) -> bool:
         return False
     if names_tell or 2 * sum(map(own.chain.alphabet.pointwise.__contains__, reading.usual)) > len(reading.usual):
         return True
-    longest_ns = [max(map(reading.text.duration_ns, span)) for span in reading.spans]
-    return _LIGHT_TURN * min(longest_ns) < median(longest_ns)
+    turns_ns = [list(map(reading.text.duration_ns, span)) for span in reading.spans]
+    lightest_ns = min(turns_ns, key=max)
+    # A dense layer is light too beside experts that wait for other ranks, but its GEMMs stand out from its own rest.
+    return max(lightest_ns) < min(_HEAVY * median(lightest_ns), median(map(max, turns_ns)) / _HEAVY)
 
 
 def _is_part_of_a_convolutional_network(own: Sighting) -> bool:
@@ -64,4 +64,6 @@ def _is_part_of_a_convolutional_network(own: Sighting) -> bool:
     roles = reading.text.codes.translate(own.chain.alphabet.roles)
     stack = roles[reading.edges[0] : reading.edges[-1]]
     inner = {tuple(filter(own.chain.alphabet.work.__contains__, layer)) for layer in reading.layers[1:-1]}
-    return "a" not in stack and (len(inner) > 1 or roles.replace(stack, "").count("c") > _STEM_SHARE * stack.count("c"))
+    has_attention = not {*"as"}.isdisjoint(stack)  # a softmax is all that shows of an unfused one
+    has_stages = len(inner) > 1 or roles.replace(stack, "").count("c") > _STEM_SHARE * stack.count("c")
+    return has_stages and not has_attention

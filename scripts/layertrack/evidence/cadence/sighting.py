@@ -71,6 +71,13 @@ class Sighting:
         edge = self.frame.closed_by or self._model_call(self.edges[-1] + len(self.reading.usual) // 2)
         return edge and f"the end of {edge}"
 
+    @cached_property
+    def spans_calls(self) -> bool:
+        """Whether it runs on from one call of a model into another call of the same model."""
+        marks = self.reading.marks
+        calls = {self.chain.call_at(self.frame.start + mark) for mark in (marks[0], marks[len(marks) // 2], marks[-1])}
+        return len(calls) > 1 and len({call and call.name for call in calls}) == 1
+
     def _model_call(self, outside: int) -> str | None:
         first, last, other = map(self.chain.call_at, (self.edges[0], self.edges[-1] - 1, outside))
         return CALL if first and first is last and first is not other else None

@@ -16,7 +16,7 @@ from layertrack.evidence.cadence.reading import Reading
 from layertrack.evidence.cadence.shallow import shallow_readings
 from layertrack.evidence.cadence.sighting import Sighting, by_model
 from layertrack.evidence.cadence.weighing import readings_in
-from layertrack.evidence.chain import FEWEST_REPEATS, REPLAY, Chain, Outline
+from layertrack.evidence.chain import FEWEST_REPEATS, REPLAY, Chain, Frame, Outline
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.host import Spans
 from layertrack.evidence.judge import Fault
@@ -111,7 +111,8 @@ def landmarks(reading: Reading) -> list[str]:
 def _sightings(chain: Chain, depths: Collection[Depth]) -> Iterator[Sighting]:
     known: dict[tuple[str, bool], list[Reading]] = {}
     by_shape: dict[Hashable, list[Reading]] = {}
-    for frame in chain.frames:
+
+    def seen_in(frame: Frame) -> list[Sighting]:
         key = codes, has_hard_ends = chain.text[frame.start : frame.end], bool(frame.opened_by and frame.closed_by)
         if key not in known:
             text = Text(codes, chain.kernels[frame.start : frame.end], chain.alphabet, frame.is_backward)
@@ -121,7 +122,14 @@ def _sightings(chain: Chain, depths: Collection[Depth]) -> Iterator[Sighting]:
             known[key] = [replace(reading, text=text) for reading in by_shape[shape]]
             for depth in (depth for depth in depths if depth.kinds):
                 known[key] = _with_pattern(known[key], text, depth)
-        yield from (Sighting(chain, frame, reading) for reading in known[key])
+        return [Sighting(chain, frame, reading) for reading in known[key]]
+
+    for frame in chain.frames:
+        seen = seen_in(frame)
+        # With no embedding and no head, only the scope around each call parts one pass from the next.
+        if any(own.spans_calls for own in seen):
+            seen = [own for part in chain.cut_at_calls(frame) for own in seen_in(part)]
+        yield from seen
 
 
 def _with_pattern(readings: list[Reading], text: Text, depth: Depth) -> list[Reading]:

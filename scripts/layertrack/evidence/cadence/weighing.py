@@ -10,8 +10,10 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import reduce
 from heapq import heappop, heappush
 from itertools import count, pairwise
+from operator import and_
 
 from layertrack.evidence.cadence.boundaries import place
 from layertrack.evidence.cadence.likeness import ALIKE, LEAST_WORK, SAME_KIND, Text
@@ -115,11 +117,17 @@ def _counts_layers(reading: Reading) -> bool:
         return bool(min(norms)) == bool(max(norms))
     # Two kinds take turns: dense and MoE layers, or attention and MLP. A layer has a norm before each of its halves.
     mixes = {not reading.text.alphabet.mixers.isdisjoint(layer) for layer in reading.layers}
-    if len(mixes) > 1 and min(alike) < _NEARLY_THE_SAME:
+    if len(mixes) > 1 and max(min(alike), _share_of_common_work(reading)) < _NEARLY_THE_SAME:
         return False
     if not max(norms):
         return all(map(reading.text.twice_apart, reading.spans[1:-1]))
     return min(norms) > 1 or (mixes == {True} and min(norms) == max(norms))
+
+
+def _share_of_common_work(reading: Reading) -> float:
+    """By count. Attention over a window and over the whole context may take very different times."""
+    works = [Counter(filter(reading.text.alphabet.work.__contains__, layer)) for layer in set(reading.layers)]
+    return reduce(and_, works).total() / max(work.total() for work in works)
 
 
 def _has_a_layer_in_two_parts(reading: Reading, alike: list[float]) -> bool:
