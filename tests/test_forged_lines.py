@@ -32,7 +32,7 @@ def forged(trace, mark):
         (LABEL, SCOPED, ["--num-layers", 9], 3),
         (LABEL, SCOPED, ["--layer-scope", "nothing", "--check"], 3),
         (LABEL, REPLAYED, ["--check"], 3),
-        (LABEL, REPLAYED, ["--num-layers", 9], 3),
+        (LABEL, REPLAYED, ["--num-layers", 9, "--check"], 3),
         (LABEL, REPLAYED, ["--num-layers", 4], 0),
         (COMPACT, REPLAYED, ["--max-gpu-lanes", 1], 3),
     ],
