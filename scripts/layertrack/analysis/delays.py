@@ -72,6 +72,10 @@ class Delay:
     began: Delay | None = None  # where a rank was late by its own doing: this one, or an earlier; None if not seen
 
     @property
+    def is_of_the_opening(self) -> bool:
+        return bool(self.began and self.began.is_opening)
+
+    @property
     def late(self) -> Way:
         return self.ways[self.last]
 

@@ -14,7 +14,8 @@ from layertrack.trace.index import TraceIndex
 if TYPE_CHECKING:
     from layertrack.analysis.arrivals import Rank
     from layertrack.analysis.idle import Cause, Idle
-    from layertrack.analysis.ranks import RankComparison, Straggler
+    from layertrack.analysis.ranks import RankComparison
+    from layertrack.analysis.waits import Straggler
 
 _LISTS = ("stragglers", "collective_waits", "slowest_ranks", "ranks_not_compared", "captures")
 _UNCOMPARED = {"ranks_verdict": "unknown", **{key: [] for key in _LISTS}}

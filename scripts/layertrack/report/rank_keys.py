@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from layertrack.analysis.arrivals import NO_LAYER
 from layertrack.analysis.idle import Cause
-from layertrack.analysis.ranks import RankComparison, SlowestRank, Straggler, Waits
+from layertrack.analysis.ranks import RankComparison, SlowestRank
+from layertrack.analysis.waits import Straggler, Waits
 from layertrack.report.blocks import Report
 from layertrack.report.steps import cause_keys
 from layertrack.report.words import us

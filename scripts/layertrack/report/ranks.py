@@ -10,7 +10,8 @@ from layertrack.analysis.arrivals import NO_LAYER, LayerKey, Rank
 from layertrack.analysis.captures import Missing
 from layertrack.analysis.idle import Cause
 from layertrack.analysis.lateness import Extra
-from layertrack.analysis.ranks import NONE_LATE, UNKNOWN, Capture, RankComparison, SlowestRank, Straggler, Waits
+from layertrack.analysis.ranks import NONE_LATE, UNKNOWN, Capture, RankComparison, SlowestRank
+from layertrack.analysis.waits import Straggler, Waits
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.kernel_names import short_names
 from layertrack.report.blocks import Block, Caveat, Grid, Heading, Names, Report, Sentence, Table, Topic
