@@ -213,9 +213,8 @@ class Chain:
         launch = self.kernels[position].launch if 0 <= position < len(self.kernels) else None
         if not launch:
             return None
-        return self.host.threads[launch.thread].models.at(launch.start_ns) or self._named_calls[launch.thread].at(
-            launch.start_ns
-        )
+        row, time_ns = launch.thread, launch.start_ns
+        return self.host.threads[row].models.at(time_ns) or self._named_calls[row].at(time_ns)
 
     @cached_property
     def _named_calls(self) -> dict[Row, Spans[Scope]]:

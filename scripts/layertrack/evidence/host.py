@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
 from layertrack.evidence.model import UNKNOWN_PHASE
-from layertrack.evidence.step_names import step_phase as step_phase
+from layertrack.evidence.step_names import step_phase
 from layertrack.evidence.unclosed import closed_frames
 from layertrack.trace.calls import call_kind
 from layertrack.trace.index import MODULE_PREFIX, Launch, Scope, Thread, TraceIndex

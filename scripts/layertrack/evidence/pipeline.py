@@ -160,9 +160,13 @@ def _spans_the_world(found: Pass, index: TraceIndex) -> bool:
 
 def _follows_the_input(found: Pass, index: TraceIndex) -> bool:
     """A model opens with a look-up, or with a convolution that cuts an image or a sound into patches."""
-    lead = {event.name for event in (*_lead(found, index), *found.layers[0].work)}
-    lead -= {event.name for layer in found.layers[1:] for event in layer.work}
-    return any(is_embedding(name) or Sign.CONVOLUTION in signs_of(name)[:1] for name in lead)
+    return any(is_embedding(name) or signs_of(name)[0] is Sign.CONVOLUTION for name in opening_names(found, index))
+
+
+def opening_names(found: Pass, index: TraceIndex) -> set[str]:
+    """The kernels that open a pass, and that its later layers do not run."""
+    names = {event.name for event in (*_lead(found, index), *found.layers[0].work)}
+    return names.difference(event.name for layer in found.layers[1:] for event in layer.work)
 
 
 def pipeline_size(index: TraceIndex) -> int:

@@ -10,6 +10,7 @@ from layertrack.evidence.cadence import Candidate
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.pipeline import has_no_stages
 from layertrack.evidence.request import Decision
+from layertrack.trace.calls import REPLAY, call_kind
 from layertrack.trace.index import TraceIndex
 
 _MOST_LISTED = 4
@@ -69,9 +70,8 @@ def _finding(index: TraceIndex, depths: list[Depth], decision: Decision, advisor
         ]
     if decision.left_out:
         return ["no pass can be labelled."]
-    empty_replays = [
-        call for t in index.threads.values() for call in t.launches if "GraphLaunch" in call.name and not call.work
-    ]
+    calls = (call for thread in index.threads.values() for call in thread.launches)
+    empty_replays = [call for call in calls if call_kind(call.name) == REPLAY and not call.work]
     if empty_replays:
         finding = f"the trace has graph launches ({len(empty_replays)}) whose kernels are missing."
         return [finding, advisor.on(Remedy.FEWER_STEPS)]

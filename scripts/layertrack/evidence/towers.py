@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from bisect import bisect_left
 from collections import defaultdict
-from operator import attrgetter
 
 from layertrack.evidence.depth import Depth
 from layertrack.evidence.model import Findings, Pass
 from layertrack.evidence.names import Sign, signs_of
+from layertrack.evidence.pipeline import opening_names
 from layertrack.trace.index import TraceIndex
 
 _TOWER_CLASS = re.compile(r"(?i)vis(?:ion|ual)|vit(?![a-z])|clip|siglip|image|audio|speech|whisper|encoder")
@@ -17,7 +16,6 @@ _TOWER_CLASS = re.compile(r"(?i)vis(?:ion|ual)|vit(?![a-z])|clip|siglip|image|au
 _PATCHES = re.compile(r"(?i)(?<!dis)patch|vis(?:ion|ual)")
 # reshape_and_cache_flash_kernel, paged_attention_v1, BatchDecodeWithPagedKVCacheKernel: a tower keeps no cache
 _DECODES = re.compile(r"(?i)kv_?cache|and_cache|paged_?(?:attention|kv)|kv_buffer")
-_LEAD_EVENTS = 64
 _ADVICE = (
     "Check that the config is this model's. If the trace is a pipeline stage or a tower by itself, "
     "or the config omits the language model's depth, pass the depth with --num-layers."
@@ -62,8 +60,4 @@ def _decodes(found: Pass) -> bool:
 def _has_a_sign(found: Pass, index: TraceIndex) -> bool:
     if found.method in ("scopes", "reference") and _TOWER_CLASS.search(found.evidence):
         return True
-    work = next((gpu.work for gpu in index.gpus if gpu.pid == found.pid), [])
-    end = bisect_left(work, found.layers[0].end_ns, key=attrgetter("start_ns"))
-    lead = {event.name for event in work[max(end - _LEAD_EVENTS - len(found.layers[0].work), 0) : end]}
-    lead -= {event.name for layer in found.layers[1:] for event in layer.work}
-    return any(signs_of(name)[0] is Sign.CONVOLUTION or _PATCHES.search(name) for name in lead)
+    return any(signs_of(name)[0] is Sign.CONVOLUTION or _PATCHES.search(name) for name in opening_names(found, index))

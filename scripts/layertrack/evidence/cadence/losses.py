@@ -46,9 +46,8 @@ def _may_hold_two(own: Sighting, layers: float) -> bool:
 def _host_was_late(own: Sighting, before: GpuEvent, after: GpuEvent, *, is_inside: bool) -> bool:
     if launch := after.launch:
         # A replay can catch up with the call that is still submitting it. Lengths are compared, as clocks may differ.
-        is_submitting = (before.end_ns + after.start_ns) // 2 - launch.work[
-            0
-        ].start_ns < launch.end_ns - launch.start_ns
+        elapsed_ns = (before.end_ns + after.start_ns) // 2 - launch.work[0].start_ns
+        is_submitting = elapsed_ns < launch.end_ns - launch.start_ns
         return launch is not before.launch or is_submitting  # lost launches are a check of their own
     if before.correlation == after.correlation:
         return not is_inside and not after.correlation

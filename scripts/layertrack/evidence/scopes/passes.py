@@ -135,10 +135,8 @@ def place_on_gpus(run: ScopedRun, index: TraceIndex) -> list[Pass] | LeftOut:
         end_ns = max((event.end_ns for events in work for event in events), default=run.end_ns)
         return LeftOut(pid, run.stack, start_ns, fault.reason, fault.remedy, end_ns)
     if has_gpus:
-        layers, evidence = (
-            layers_by_gpu(dict(enumerate(work))),
-            f"{run.evidence}, each with the GPU work that it launched",
-        )
+        layers = layers_by_gpu(dict(enumerate(work)))
+        evidence = f"{run.evidence}, each with the GPU work that it launched"
     else:
         layers = {row[0]: [Layer(number, b.start_ns, b.end_ns, []) for number, b in enumerate(run.blocks)]}
         evidence = f"{run.evidence}, in host time"
