@@ -253,3 +253,20 @@ def test_a_gpu_clock_that_runs_ahead_hides_no_cause(tmp_path):
         event["ts"] += 5000 * (event["cat"] == "kernel")
     first = figures(tmp_path, loop)["steps"][0]["idle_causes"][0]
     assert (first["cause"], first["idle_us"]) == ("grammar.py(88): fill", pytest.approx(3000, rel=0.01))
+
+
+def test_a_start_wait_in_the_only_pass_is_in_no_median(tmp_path):
+    loop = served(1, in_layer=lambda loop, _, layer: loop.kernel(ALL_REDUCE, 10 if layer else 7 * 10**6))
+    found = labelled(tmp_path, loop).report
+    first = found["layer_groups"][0]["layers"][0]
+    assert max(first["median_wall_us"], first["median_kernel_us"], first["median_communication_us"]) < 400
+    assert found["coverage"][0]["span_us"] < 2 * STEP_US
+
+
+def test_a_late_collective_that_waits_for_a_slow_rank_is_no_start_wait(tmp_path):
+    loop = served(
+        between=lambda loop, step: loop.kernel("ncclDevKernel_AllGather", 10 if step else 3000),
+        in_layer=lambda loop, *_: loop.kernel(ALL_REDUCE, 10),
+    )
+    (entry,) = figures(tmp_path, loop)["steps"]
+    assert entry["max_us"] > 3000 + STEP_US

@@ -122,5 +122,17 @@ def test_a_path_corrects_what_the_order_would_suggest(tmp_path):
     ids=["in pairs", "moved by a compiler"],
 )
 def test_a_backward_pass_is_read_from_its_end(mlp, expected):
-    kernels = [Piece(KERNELS[word], signs_of(KERNELS[word])[0], "mlp", 10) for word in mlp.split()]
+    kernels = [Piece(KERNELS[word], signs_of(KERNELS[word])[0], "mlp", 10, 7) for word in mlp.split()]
     assert operators_of(kernels, is_backward=True) == expected.split()
+
+
+def test_a_shared_expert_on_its_own_stream_is_told_from_the_work_beside_it():
+    main = iter(["norm=norm", "G=router", "topk=router", "G=experts", "act=experts", "G=experts", "sum=experts"])
+    side = iter(f"{word}=shared_expert" for word in ("quant", "G", "act", "quant", "G"))
+    streams = [7, 8, 7, 8, 7, 8, 8, 7, 8, 7, 7, 7]
+    words, wanted = zip(*(next(main if stream == 7 else side).split("=") for stream in streams), strict=True)
+    kernels = [
+        Piece(KERNELS[word], signs_of(KERNELS[word])[0], "mlp", 10, stream)
+        for word, stream in zip(words, streams, strict=True)
+    ]
+    assert operators_of(kernels) == list(wanted)

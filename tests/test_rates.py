@@ -157,13 +157,14 @@ def world(size, *groups):
     [
         (SHARDED, {}, (), None),
         (SHARDED, {}, ("--tensor-parallel", 4), 4),
+        (SHARDED, {}, ("--tensor-parallel", 5), None),
         (SHARDED, world(4, 4, 1), (), 4),
         (SHARDED, world(8, 8, 4, 2), (), None),
         (DENSE, world(8, 8), (), None),
         (DENSE, world(8, 8), ("--tensor-parallel", 1), 1),
         ([*ATTENTION, MLP[0], (ALL_REDUCE, 9), *MLP[1:], (ALL_REDUCE, 9)], world(4, 4), ("--tensor-parallel", 4), None),
     ],
-    ids=["unknown", "stated", "one group", "two kinds", "no collective", "stated as one", "data-parallel attention"],
+    ids=["unknown", "stated", "uneven", "one group", "two kinds", "no collective", "as one", "data-parallel attention"],
 )
 def test_weights_are_divided_only_where_the_sharding_is_known(tmp_path, layer, metadata, flags, shards):
     up = operators(trace(tmp_path, layer, **metadata), *flags)["up"]

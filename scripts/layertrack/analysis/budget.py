@@ -161,15 +161,10 @@ def median_step(ledger: Ledger, alike: Sequence[Pass], row: Passes) -> Step | No
     passes = {entry.guide.source for entry in compress(entries, is_inside) if entry.guide}
     own_stages = Counter(entry.stage for entry in compress(entries, is_inside)).most_common(1)
     clipped = (_overlap(one.guide, span) for found in passes for one in row[found] for span in middle)
-    total_ns, idle_ns, busy_ns, layers_idle_ns = (
-        sum(times_ns) // len(middle)
-        for times_ns in (
-            (span.length_ns for span in middle),
-            map(ledger.idle_in, middle),
-            (entry.own_ns for entry in compress(entries, is_inside)),
-            map(ledger.idle_in, clipped),
-        )
-    )
+    total_ns = sum(span.length_ns for span in middle) // len(middle)
+    idle_ns = sum(map(ledger.idle_in, middle)) // len(middle)
+    busy_ns = sum(entry.own_ns for entry in compress(entries, is_inside)) // len(middle)
+    layers_idle_ns = sum(map(ledger.idle_in, clipped)) // len(middle)
     whole = set(_WHOLE_STAGES).difference(dict(own_stages))
     return Step(
         total_ns,
@@ -221,7 +216,7 @@ def coverage_of(ledger: Ledger) -> Coverage:
     outside = _ranked(entries, lambda entry: (entry.event.name, None, False))
     busy_ns = sum(ledger.own_ns)
     guided_ns = busy_ns - sum(work.own_ns for work in outside)
-    return Coverage(ledger.pid, ledger.whole().length_ns, busy_ns, guided_ns, outside)
+    return Coverage(ledger.pid, ledger.time_in(ledger.whole()), busy_ns, guided_ns, outside)
 
 
 def _name_of(entry: Entry, whole_stages: set[str]) -> _Key:

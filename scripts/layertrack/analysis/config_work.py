@@ -70,6 +70,8 @@ def _sums_heads(typical: Typical) -> bool:
 
 
 def config_work(typical: Typical, widths: Widths, load: Load, shards: int, *, is_windowed: bool) -> Works:
+    if widths.attention and widths.attention[0] % shards:
+        return dict.fromkeys(typical.operators_ns(), _UNEVEN)
     layer = _Layer(typical.positions, widths, load, shards)
     mlp = dict(layer.mlp())
     if (typical.make_up.communicates and shards == 1) or any(map(names.routes_tokens, typical.make_up.names)):
@@ -91,8 +93,6 @@ class _Layer:
         signs, stated = {one.sign for one in self.kernels(op.ATTENTION)}, self.widths.attention
         if Sign.RECURRENCE in signs:
             yield from self._linear(self.widths.linear) if self.widths.linear else ()
-        elif stated and stated[0] % self.shards:
-            yield from dict.fromkeys((op.QKV, op.ATTENTION, op.OUT), _UNEVEN).items()
         elif stated and not signs.isdisjoint((Sign.ATTENTION, Sign.SOFTMAX)):
             works = dict(self._heads(stated) if isinstance(stated, Heads) else self._latent(stated))
             if is_windowed and isinstance(works.get(op.ATTENTION), Work):

@@ -182,15 +182,8 @@ class Ledger:
     def idle_before(self, place: int) -> int:
         return self.idle_until_ns[place] - self.idle_until_ns[place - 1] if place else 0
 
-    def idle_until(self, time_ns: int) -> int:
-        """Since the GPU's first work."""
-        place = bisect_left(self.starts_ns, time_ns)
-        if place == len(self.work):
-            return self.idle_until_ns[-1] if place else 0
-        return self.idle_until_ns[place] - min(self.starts_ns[place] - time_ns, self.idle_before(place))
-
     def idle_in(self, stretch: Stretch) -> int:
-        return self.idle_until(stretch.end_ns) - self.idle_until(stretch.start_ns)
+        return self._idle_until(stretch.end_ns) - self._idle_until(stretch.start_ns)
 
     def gaps(self, stretch: Stretch, shortest_ns: int = 1) -> Iterator[Gap]:
         """The idle time in any stretch, cut at its edges."""
@@ -208,6 +201,12 @@ class Ledger:
         if after and (after.start_ns < gap.end_ns or (before and before.source is after.source)):
             return after
         return before if before and before.end_ns >= gap.end_ns else None
+
+    def _idle_until(self, time_ns: int) -> int:
+        place = bisect_left(self.starts_ns, time_ns)
+        if place == len(self.work):
+            return self.idle_until_ns[-1] if place else 0
+        return self.idle_until_ns[place] - min(self.starts_ns[place] - time_ns, self.idle_before(place))
 
     def _set_aside(self, waits_ns: dict[int, int]) -> None:
         self.start_waits_ns = waits_ns

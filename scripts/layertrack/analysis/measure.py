@@ -108,7 +108,9 @@ class Medians(NamedTuple):
 
 
 def medians_of(rows: list[Measured]) -> Medians:
-    walls_ns = [row.wall_ns for row in rows]
+    if rows[0].ledger.start_waits_ns:
+        rows = list(map(_without_start_wait, rows))
+    walls_ns = [row.ledger.time_in(row.guide) for row in rows]
     return Medians(
         median(walls_ns),
         min(walls_ns),
@@ -122,6 +124,11 @@ def medians_of(rows: list[Measured]) -> Medians:
         median([row.communication_ns for row in rows]),
         median([row.kernel_ns - row.communication_ns for row in rows]),
     )
+
+
+def _without_start_wait(row: Measured) -> Measured:
+    wait_ns = sum(ns for place, ns in row.ledger.start_waits_ns.items() if place in row.places)
+    return row._replace(kernel_ns=row.kernel_ns - wait_ns, communication_ns=max(row.communication_ns - wait_ns, 0))
 
 
 def measure_row(row: GuideRow, ledger: Ledger) -> Passes:

@@ -10,6 +10,7 @@ kernels by the GEMMs around them. What fits no rule stays `other`.
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -17,6 +18,7 @@ from operator import attrgetter
 
 from layertrack.evidence import names
 from layertrack.evidence.names import HEAVY, MIXING, Sign
+from layertrack.trace.index import RowId
 
 ATTENTION, MLP = "attention", "mlp"  # the parts; the first is an operator too
 NORM, QKV, ROPE, INDEXER, OUT = "norm", "qkv", "rope", "indexer", "out"
@@ -57,12 +59,16 @@ class Piece:
     sign: Sign
     part: str
     own_ns: int
+    stream: RowId
     operator: str = OTHER
 
 
 def operators_of(kernels: Sequence[Piece], *, is_backward: bool = False, is_whole: bool = True) -> list[str]:
     """One for each kernel. A layer that is not whole may start anywhere, as an anchor's interval does."""
-    leaders = _with_helpers(kernels)
+    served = _gemms_served(kernels)
+    for branch in _branches(kernels):  # a neighbour on its own stream is a surer one
+        served |= _gemms_served(branch)
+    leaders = [served.get(kernel, kernel) for kernel in kernels]
     if is_backward:
         leaders = _paired(leaders)
     pieces = list(dict.fromkeys(leaders))
@@ -79,7 +85,8 @@ def operators_of(kernels: Sequence[Piece], *, is_backward: bool = False, is_whol
         elif part != MLP:
             _name_unsplit(own, opens_a_layer=is_whole and len(own) == len(pieces))
         elif _of(own, Sign.ROUTING, Sign.EXPERT_GEMM):
-            _name_experts(own)
+            _name_shared_beside(own)
+            _name_experts([piece for piece in own if piece.operator != SHARED_EXPERT])
         else:
             _name_dense(own)
     return [leader.operator for leader in leaders]
@@ -96,20 +103,26 @@ def _letters(signs: Iterable[Sign]) -> str:
     return "".join(_LETTERS.get(sign, "?") for sign in signs)
 
 
-def _with_helpers(kernels: Sequence[Piece]) -> list[Piece]:
-    """For each kernel, the GEMM that it serves, or itself."""
-    leaders, last_gemm = list(kernels), None
+def _branches(pieces: Sequence[Piece]) -> list[list[Piece]]:
+    """The kernels of each stream whose work alternates with another's. A replay that only changes stream has none."""
+    turns = Counter(stream for stream, _ in groupby(piece.stream for piece in pieces))
+    return [[piece for piece in pieces if piece.stream == stream] for stream in turns if turns[stream] > 1]
+
+
+def _gemms_served(kernels: Sequence[Piece]) -> dict[Piece, Piece]:
+    """By helper."""
+    served, last_gemm = {}, None
     for at, kernel in enumerate(kernels):
         if kernel.sign not in HEAVY:
             continue
         if last_gemm and names.finishes_a_gemm(kernel.name):
-            leaders[at] = last_gemm
+            served[kernel] = last_gemm
             continue
         last_gemm = kernel
         while at and (kernels[at - 1].sign is Sign.QUANTIZE or kernels[at - 1].name.startswith("Memset")):
             at -= 1
-            leaders[at] = kernel
-    return leaders
+            served[kernels[at]] = kernel
+    return served
 
 
 def _paired(leaders: list[Piece]) -> list[Piece]:
@@ -200,6 +213,17 @@ def _name_mlp(pieces: list[Piece], gemms: list[Piece]) -> None:
         _call(gemms[:-1], UP)
         _call(gemms[-1:], DOWN)
         _call(_between(pieces, gemms[0], gemms[-1]), ACTIVATION)
+
+
+def _name_shared_beside(pieces: list[Piece]) -> None:
+    """Engines run the shared expert on a stream of its own. An MLP that starts before the routing is no routed one."""
+    ahead = pieces[: pieces.index(_of(pieces, Sign.ROUTING, Sign.EXPERT_GEMM)[0])]
+    for branch in _branches(pieces):
+        marks = _of(branch, *HEAVY, *_LANDMARKS)
+        for mlp in zip(marks, marks[1:], marks[2:], strict=False):
+            is_mlp = [piece.sign for piece in mlp] == [Sign.GEMM, Sign.ACTIVATION, Sign.GEMM]
+            if is_mlp and mlp[0] in ahead and names.gates(mlp[1].name):
+                _call(mlp, SHARED_EXPERT)
 
 
 def _name_experts(pieces: list[Piece]) -> None:

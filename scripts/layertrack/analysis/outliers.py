@@ -26,9 +26,7 @@ class Difference(NamedTuple):
     layer_id: int
     time_ns: float
     excess_ns: float  # negative for a faster layer
-    nature: (
-        str | None
-    )  # of what adds most to that: KERNEL, COMMUNICATION or IDLE. None if nothing adds, or in host time.
+    nature: str | None  # of what adds most: KERNEL, COMMUNICATION or IDLE. None if nothing does, or in host time
     kernel: str | None
     added_ns: float  # at most the excess
 

@@ -72,7 +72,9 @@ class Splitter:
             Sign.NORM if sign is Sign.NORM_STEP and is_norm(chain) else sign
             for sign, chain in zip(signs, chains, strict=True)
         ]
-        kernels = list(map(Piece, make_up.names, whole_norms, parts, row.own_ns()))
+        kernels = list(
+            map(Piece, make_up.names, whole_norms, parts, row.own_ns(), (one.stream for one in row.events()))
+        )
         by_place = operators_of(kernels, is_backward=is_backward, is_whole=is_whole)
         operators = operators_in_modules(by_place, signs, parts, chains)
         return Split(parts, list(map(_sign_as, signs, operators)), chains, source, operators)

@@ -95,21 +95,21 @@ _Found = dict[str, _Sourced | Unknown]  # by operator
 def rates_of(figures: Figures, index: TraceIndex, given: Given) -> Rates:
     finder = _Finder(figures, index, given)
     found = [(at, kind, finder.works(group, kind)) for at, group in enumerate(figures.groups) for kind in group.kinds]
-    math = _main_math((works for *_, works in found))
+    math = _main_math(works for *_, works in found)
     peaks = {gpu.pid: _with_given(published_peaks(index, gpu), given, math) for gpu in index.gpus}
     on_gpus = [(at, kind, works, peaks.get(figures.groups[at].first.pid)) for at, kind, works in found]
     too_fast = [one for _, kind, works, own in on_gpus if own for one in _too_fast(kind, works, own)]
     misfit = finder.misfit or max(too_fast, key=lambda one: one.peak_share or 0, default=None)
     operators: list[dict[str, list[Operator]]] = [{} for _ in figures.groups]
     for at, kind, works, own in on_gpus:
-        operators[at][kind.letter] = [
-            Operator(
-                name, own_ns, _judged(works[name], _running_ns(kind, name), own, misfit) if name in works else None
-            )
-            for name, own_ns in kind.typical.operators_ns().items()
-            if own
-        ]
+        operators[at][kind.letter] = list(_operators(kind, works, own, misfit)) if own else []
     return Rates(operators, peaks, misfit)
+
+
+def _operators(kind: Kind, works: _Found, peaks: Peaks, misfit: Misfit | None) -> Iterator[Operator]:
+    for name, own_ns in kind.typical.operators_ns().items():
+        rate = _judged(works[name], _running_ns(kind, name), peaks, misfit) if name in works else None
+        yield Operator(name, own_ns, rate)
 
 
 class _Finder:
@@ -159,13 +159,13 @@ class _Finder:
         """And why any other operator has no work."""
         may_have_shapes = "cpu_op" in self.index.categories and not self.given.reads_shapes
         hint = ", or --breakdown to read any recorded shapes" * may_have_shapes
-        if not self._tokens(group):
+        if not (tokens := self._tokens(group)):
             return {}, Unknown("--breakdown reads any recorded shapes") if hint else _NO_TOKENS
         if not self.given.depths:
             return {}, Unknown(f"the shapes are not known; pass --config{hint}")
         from layertrack.analysis.config_work import UNUSUAL, Load, config_work, shards_of
 
-        if not (self.widths and self._is_configured(group, kind) and (tokens := self._tokens(group))):
+        if not (self.widths and self._is_configured(group, kind)):
             return {}, UNUSUAL
         steps = [name for row in kind.typical.middle if (name := self._step_name(row.guide.source))]
         context, attended = _mean([name.context for name in steps]), _mean([name.attended for name in steps])

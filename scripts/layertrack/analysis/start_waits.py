@@ -20,14 +20,16 @@ def start_waits_ns(work: list[GpuEvent], own_ns: Sequence[int], names: set[str],
     Each process group has a first collective, so each name is looked at. The first step ends at place `first_end`.
     """
     long = [at for at in compress(range(first_end), map(_SHORTEST_NS.__lt__, own_ns)) if work[at].name in names]
+    opening = next((event.name for event in work[:first_end] if event.name in names), None)
+    rest_ns = sum(own_ns[:first_end]) - sum(map(own_ns.__getitem__, long))
     waits_ns = {}
     for name in {work[place].name for place in long}:
         places = list(compress(count(), map(name.__eq__, map(name_of, work))))
         place = max(places[:_FIRST_LAUNCHES], key=own_ns.__getitem__)
         others_ns = [own_ns[other] for other in places if other != place] or [0]
         usual_ns = median_low(others_ns)
-        # With no later step to show what is usual here, it must outweigh all the rest.
-        floor_ns = 0 if places[-1] >= first_end else _TIMES_USUAL * (sum(own_ns) - sum(map(own_ns.__getitem__, long)))
+        # After another collective, or with no later step to show what is usual, it must outweigh all the rest.
+        floor_ns = 0 if name == opening and places[-1] >= first_end else _TIMES_USUAL * rest_ns
         if place in long and own_ns[place] > max(floor_ns, _TIMES_USUAL * usual_ns, _TIMES_LONGEST * max(others_ns)):
             waits_ns[place] = own_ns[place] - usual_ns
     return waits_ns

@@ -253,11 +253,6 @@ def normalises(name: str) -> bool:
     return is_norm(name) or "rsqrt" in name
 
 
-def is_gemm(name: str) -> bool:
-    """Any matrix product: also the experts', and a convolution."""
-    return signs_of(name)[0] in (*HEAVY, Sign.CONVOLUTION)
-
-
 def is_attention(name: str) -> bool:
     return signs_of(name)[0] is Sign.ATTENTION
 

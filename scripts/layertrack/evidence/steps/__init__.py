@@ -12,6 +12,8 @@
     ..egagggagggggs.dd egaggs egaggs     a target's pass, its sampler, and two draft passes
     ..FFFFFFFFFFFFS.DDDDDDDDDDDDDDDD
 
+The hints are e embedding, g matrix product, a attention and its like, s sampler, c communication, l loss, b gradient,
+o optimiser, v accepts drafts, t builds a draft tree, d prepares a draft, x unknown, and a dot for light work.
 The marks are F forward (L where it has guides, V once it is known to verify), S sampling, B backward, O optimizer,
 and for a draft A ahead of the target's pass, D behind it, and M where nothing says which.
 Launch order, not GPU time, decides: the GPU may run a whole step behind the host.

@@ -12,7 +12,7 @@ from operator import attrgetter
 
 from layertrack.evidence.advice import Remedy
 from layertrack.evidence.model import UNKNOWN_PHASE, LeftOut, Pass
-from layertrack.evidence.steps.order import LaunchOrder
+from layertrack.evidence.steps.order import EMBEDS_FIRST, LaunchOrder
 from layertrack.evidence.steps.scopes import annotation_at
 from layertrack.evidence.steps.stages import Staged, staged
 from layertrack.evidence.steps.timeline import NO_STEP, OTHER, STAGES, Step, Timeline
@@ -23,7 +23,6 @@ from layertrack.trace.index import Gpu, Launch, TraceIndex
 _STAGE_OF_MARK = {"F": "forward", "L": "forward", "V": "verify", "S": "sampling", "B": "backward", "O": "optimizer"}
 _STAGE_OF_MARK |= dict.fromkeys("MAD", "draft")
 _STAGE_CODES = bytes(STAGES.index(_STAGE_OF_MARK.get(chr(mark), "other")) for mark in range(256))
-_EMBEDS_FIRST = re.compile(rb"[^a]*e")
 # A server with no request to work on waits far longer than a step takes, and than any host takes between two steps.
 _PAUSE_NS, _PAUSE_IN_STEPS = 20_000_000, 5
 _FEWEST_LOST, _LOST_SHARE = 3, 0.02  # of a step's launches; a few calls in any trace launch nothing
@@ -205,7 +204,7 @@ class _Measurer:
         return bool(
             any(call.is_labelled for call in turn.calls)
             or (first.is_main and order.events[first.positions.start].launch)
-            or _EMBEDS_FIRST.match(order.hints, first.positions.start, first.positions.stop)
+            or EMBEDS_FIRST.match(order.hints, first.positions.start, first.positions.stop)
         )
 
     def _notes(self) -> Iterator[str]:

@@ -7,13 +7,12 @@ from collections import Counter
 from statistics import median
 
 from layertrack.evidence.steps.calls import Call
-from layertrack.evidence.steps.order import LaunchOrder
+from layertrack.evidence.steps.order import EMBEDS_FIRST, LaunchOrder
 
 # A draft is of use only if it is much cheaper than its target.
 _DRAFT_DEPTH, _DRAFT_TIME = 0.75, 0.5
 _MOST_SAMPLES = 8
 _ACCEPTED_NEXT, _TREE_NEXT, _SAMPLER_NEXT = (re.compile(rb"[^ga]*" + letter) for letter in (b"v", b"t", b"s"))
-_EMBEDS_FIRST = re.compile(rb"[^a]*e")
 
 
 def builds_a_tree(call: Call, order: LaunchOrder) -> bool:
@@ -58,6 +57,6 @@ def _whole(calls: list[Call], order: LaunchOrder) -> list[Call]:
         call
         for call, text in zip(calls, texts, strict=True)
         if text.count(b"g") > 1
-        and (_EMBEDS_FIRST.match(text) or (call.positions.start and len(order.replay_at(call.positions.start)) > 1))
+        and (EMBEDS_FIRST.match(text) or (call.positions.start and len(order.replay_at(call.positions.start)) > 1))
         and (call.positions.stop <= last_work or seen[text] > 1)
     ]

@@ -26,16 +26,14 @@ _TELLING = (
     ("o", names.OPTIMIZER),
 )
 BEFORE_THE_CAPTURE_NS = -(2**100)
+EMBEDS_FIRST = re.compile(rb"[^a]*e")  # as a model opens
 _MIXER = re.compile(b"a[^g]*")
 _RUN = re.compile(b"\x01+")
 
 
 @cache
 def hint_of(name: str) -> str:
-    """Beside the letters above: communication, attention and its like, gemm, sampler, embedding, and x for unknown.
-
-    A dot is light work, such as a norm or a copy.
-    """
+    """The package's docstring lists the letters."""
     sign = names.signs_of(name)[0]
     if names.is_communication(name):
         return "c"
