@@ -3,6 +3,7 @@
 import pytest
 
 from layertrack.evidence.step_names import StepName, read_step_name
+from layertrack.evidence.steps.timeline import STAGES
 from layertrack.trace.indexer import read_index
 from layertrack.trace.reread import events_holding
 from support.faults import document
@@ -202,17 +203,20 @@ def test_a_drafts_module_does_not_claim_the_target_that_follows_it(tmp_path):
     assert [kernels_by_stage(found, step)["draft"] for step in found.steps] == [DRAFT] * 2
 
 
-def test_a_draft_that_is_annotated_as_a_decode_opens_no_step(tmp_path):
+@pytest.mark.parametrize(("scope", "passes", "after"), [("draft", 2, ""), (None, 1, "build_tree")])
+def test_a_draft_that_is_annotated_as_a_decode_opens_no_step(tmp_path, scope, passes, after):
     loop = Loop()
     for _ in range(3):
-        with loop.scope("draft"):
-            for _ in range(2):
+        with loop.scope(scope):
+            for _ in range(passes):
                 with loop.scope("step[DECODE bs=4]"):
                     loop.run(model(1))
+        loop.run(after)
         with loop.scope("step[TARGET_VERIFY bs=4]"):
             loop.replay(model(8))
     found = loop.timeline(tmp_path, 8)
-    assert [kernels_by_stage(found, step) for step in found.steps] == [{"draft": 2 * DRAFT, "verify": TARGET}] * 3
+    wanted = {"draft": passes * DRAFT + bool(after), "verify": TARGET}
+    assert [kernels_by_stage(found, step) for step in found.steps] == [wanted] * 3
 
 
 def test_the_head_of_a_lost_replay_is_not_the_step_befores(tmp_path):
@@ -241,3 +245,11 @@ def test_other_work_inside_a_replay_with_no_launch_does_not_cut_it_in_two(tmp_pa
     middle = loop.events[len(loop.events) // 2]
     loop.events.append(middle | {"name": "fill", "tid": 8, "ts": middle["ts"] + 1, "args": {"correlation": 99}})
     assert lengths_us(loop.timeline(tmp_path, gpu_only=True)) == [None]
+
+
+def test_the_last_draft_is_known_by_earlier_ones_that_ran_back_to_back(tmp_path):
+    loop = Loop()
+    for _ in range(3):
+        loop.run(f"{model(1) * 2} build_tree {model(8)} argmax VerifyTreeGreedy {model(1)}")
+    found = loop.timeline(tmp_path, 8)
+    assert found.stage_of[-DRAFT:] == bytes([STAGES.index("draft")]) * DRAFT

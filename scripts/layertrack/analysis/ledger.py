@@ -118,9 +118,6 @@ class Ledger:
         waits_ns = (ns for at, ns in self.start_waits_ns.items() if at in self.places_in(stretch))
         return stretch.end_ns - stretch.start_ns - sum(waits_ns)
 
-    def outside_steps_ns(self) -> int:
-        return self.whole().length_ns - sum(span.length_ns for span in self._spans.values())
-
     def places_in(self, stretch: Stretch) -> range:
         """Of the events that start in it."""
         return range(bisect_left(self.starts_ns, stretch.start_ns), bisect_left(self.starts_ns, stretch.end_ns))

@@ -104,6 +104,8 @@ class _Measurer:
     def _before_next_replay(self, turn: Turn, places: range) -> range:
         """A lost replay after the sampler was the next step's, and so is what follows it, such as an eager head."""
         sampler = self.found.marks.find(b"S", turn.start, turn.end)
+        if sampler < 0:  # a sampler's name settles no stage where the next embedding is lost
+            sampler = self.order.hints.find(b"s", turn.start, turn.end)
         lost = self._empty_calls(sampler, turn.end) if sampler >= 0 else []
         if not (replay := next((call for call in lost if call_kind(call.name) == REPLAY), None)):
             return places

@@ -12,11 +12,7 @@ from layertrack.evidence.steps.order import EMBEDS_FIRST, LaunchOrder
 # A draft is of use only if it is much cheaper than its target.
 _DRAFT_DEPTH, _DRAFT_TIME = 0.75, 0.5
 _MOST_SAMPLES = 8
-_ACCEPTED_NEXT, _TREE_NEXT, _SAMPLER_NEXT = (re.compile(rb"[^ga]*" + letter) for letter in (b"v", b"t", b"s"))
-
-
-def builds_a_tree(call: Call, order: LaunchOrder) -> bool:
-    return bool(_TREE_NEXT.match(order.hints, call.positions.stop))
+_ACCEPTED_NEXT, _SAMPLER_NEXT = re.compile(rb"[^ga]*v"), re.compile(rb"[^ga]*s")
 
 
 def lesser_calls(calls: list[Call], order: LaunchOrder, *, speculates: bool) -> set[Call]:
@@ -43,7 +39,7 @@ def lesser_calls(calls: list[Call], order: LaunchOrder, *, speculates: bool) -> 
     return known.union(
         call
         for call in rest
-        if builds_a_tree(call, order)
+        if order.builds_a_tree(call.positions)
         or order.repeats(call.positions) < _DRAFT_DEPTH * depth
         or order.time_ns(call.positions) < _DRAFT_TIME * time_ns
     )
@@ -58,5 +54,5 @@ def _whole(calls: list[Call], order: LaunchOrder) -> list[Call]:
         for call, text in zip(calls, texts, strict=True)
         if text.count(b"g") > 1
         and (EMBEDS_FIRST.match(text) or (call.positions.start and len(order.replay_at(call.positions.start)) > 1))
-        and (call.positions.stop <= last_work or seen[text] > 1)
+        and (call.positions.stop <= last_work or seen[text] > 1 or re.search(re.escape(text) + rb"\.*e", order.hints))
     ]

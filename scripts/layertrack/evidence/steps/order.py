@@ -27,6 +27,7 @@ _TELLING = (
 )
 BEFORE_THE_CAPTURE_NS = -(2**100)
 EMBEDS_FIRST = re.compile(rb"[^a]*e")  # as a model opens
+_TREE_NEXT = re.compile(rb"[^ga]*t")
 _MIXER = re.compile(b"a[^g]*")
 _RUN = re.compile(b"\x01+")
 
@@ -92,6 +93,10 @@ class LaunchOrder:
             return mixers
         counts = Counter(map(_name_of, self.events[span.start : span.stop]))
         return median_high([count for name, count in counts.items() if self.names[name] in "gx"] or [0])
+
+    def builds_a_tree(self, span: range) -> bool:
+        """The next work arranges drafted tokens, so this was a draft."""
+        return bool(_TREE_NEXT.match(self.hints, span.stop))
 
     @cached_property
     def positions(self) -> Sequence[int]:

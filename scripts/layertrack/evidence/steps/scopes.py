@@ -67,11 +67,13 @@ class HostSigns:
         self.engine_steps = list(_innermost(self._of_the_target([s for s in steps if s.name.phase != UNKNOWN_PHASE])))
 
     def _of_the_target(self, steps: list[Annotated]) -> list[Annotated]:
-        """SGLang annotates a draft's passes too, as step[DECODE] or step[EXTEND], inside the draft's own scope."""
+        """SGLang annotates a draft's passes too, as step[DECODE] or step[EXTEND]."""
         drafts = bytearray(len(self._order))
         for span in (*self._spans["A"], *self._spans["D"], *self.draft_modules):
             paint(drafts, span, "D")
-        named = (step for step in steps if "draft" not in step.name.phase)
+        named = (
+            step for step in steps if "draft" not in step.name.phase and not self._order.builds_a_tree(step.positions)
+        )
         return [step for step in named if drafts.find(0, step.positions.start, step.positions.stop) >= 0]
 
     def _under(self, scope: Scope) -> range:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from layertrack.evidence import names
 from layertrack.evidence.model import Pass
 from layertrack.evidence.steps.calls import Call, Cutter
-from layertrack.evidence.steps.lesser import builds_a_tree, lesser_calls
+from layertrack.evidence.steps.lesser import lesser_calls
 from layertrack.evidence.steps.marks import close_gaps, mark_samplers, mark_training, positions_of
 from layertrack.evidence.steps.order import LaunchOrder, paint
 from layertrack.evidence.steps.scopes import HostSigns
@@ -46,7 +46,7 @@ def staged(order: LaunchOrder, passes: Sequence[Pass] = (), *, is_draft_stated: 
         paint(marks, call.positions, "F")
     behind = "D" if b"t" in order.hints or b"d" in order.hints else "M"
     for call in lesser:
-        paint(marks, call.positions, "g" if not speculates else "A" if builds_a_tree(call, order) else behind)
+        paint(marks, call.positions, "g" if not speculates else "A" if order.builds_a_tree(call.positions) else behind)
     close_gaps(marks, order)
     return Staged(order, host, marks, forward, main, bool(lesser) and not speculates)
 
