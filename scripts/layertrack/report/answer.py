@@ -118,7 +118,7 @@ def _group_topic(figures: Figures, number: int, title: str, added: list[Topic]) 
         *(block for topic in whole for block in topic.brief),
         *_kind_lines(kinds, _KINDS_IN_BRIEF),
         *_outside(group, figures, 3),
-        *[verdict] * (not outliers),
+        *[verdict] * (not outliers and len(group.layers) > 1),
         *stalls[:1] * (not has_stall),
         *outliers[1:],
     ]

@@ -166,7 +166,7 @@ def _name(item: Item, room: Headroom, *, in_words: bool = False) -> str:
     if item.what != OPERATOR or not item.group:
         return "exposed communication" if item.what == COMMUNICATION else f"idle: {tail(item.name, _LONGEST_NAME)}"
     first, others = item.group.first, [one.group.first for one in room.items if one.group]
-    marks = [first.stack] * any(other.stack != first.stack for other in others)
+    marks = [first.stack] * (first.stack != "layers" and any(other.stack != first.stack for other in others))
     marks += [first.direction] * (first.direction != "forward")
     return (_IN_WORDS.get(item.name, item.name) if in_words else item.name) + f" ({', '.join(marks)})" * bool(marks)
 

@@ -19,7 +19,7 @@ from layertrack.report.blocks import Caveat, Sentence
 from layertrack.report.label_sentences import has_directions
 from layertrack.report.steps import cause_clause
 from layertrack.report.typical import PART_NAMES
-from layertrack.report.words import counted, lasting, percent, ranges
+from layertrack.report.words import counted, lasting, percent, phase_words, ranges
 
 HOST_TIME = Caveat("host time", "these figures say nothing of a GPU.")
 TOO_FEW_ALIKE = "Layers were not compared: no three of them are alike."
@@ -59,7 +59,7 @@ def group_words(group: Group, figures: Figures) -> list[str]:
             first.stack[:80] if first.stack != "layers" else ranges(sorted(layer.layer_id for layer in first.layers))
         ): len({row.passes[0].stack for row in figures.rows}) > 1,
         first.direction: has_directions(figures),
-        first.phase[:40]: first.phase != UNKNOWN_PHASE,
+        phase_words(first.phase): first.phase != UNKNOWN_PHASE,
         f"batch {batch}": batch is not None,
         counted(tokens or 0, "token"): tokens not in (None, batch),
     }

@@ -45,6 +45,10 @@ def ranges(layer_ids: Sequence[int]) -> str:
     return ", ".join(parts if len(parts) <= 5 else [*parts[:3], "...", parts[-1]])
 
 
+def phase_words(phase: str) -> str:
+    return phase[:40].replace("_", " ")
+
+
 def more(count: int, what: str) -> list[str]:
     return [f"({count:,} more {what} in the report.)"] if count > 0 else []
 
