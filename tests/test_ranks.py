@@ -143,7 +143,11 @@ def test_ranks_that_take_turns_have_no_straggler(tmp_path, late_us):
     found = of_ranks(tmp_path, world(2, late=lambda rank, step, place: late_us * (place in (rank, rank + 2))))
     assert (found["stragglers"], found["ranks_verdict"]) == ([], "none")
     assert found["collective_waits"][0]["wait_us_per_pass"] == pytest.approx(4 * late_us, abs=40)
-    assert "No straggler" in found["said"]
+    assert ("No straggler" in found["said"], "ahead" in found["said"]) == (True, False)
+
+
+def test_where_most_ranks_are_slow_the_one_that_waits_is_named(tmp_path):
+    assert "rank2 is ahead of the rest, and waits 1.2" in of_ranks(tmp_path, world(4, late=slow(0, 1, 3)))["said"]
 
 
 def test_the_ranks_of_one_slow_host_share_the_blame(tmp_path):
@@ -180,6 +184,14 @@ def test_one_kernel_name_serves_two_groups(tmp_path):
 def test_each_replica_has_its_own_late_rank(tmp_path):
     found = of_ranks(tmp_path, world(2, 3, late=lambda rank, *at: slow(0)(rank, *at) + slow(5, us=90)(rank, *at)))
     assert (late_ranks(found), groups_of(found)) == ({0, 5}, {(0, 1), (2, 3), (4, 5)})
+
+
+def test_replicas_that_start_seconds_apart_are_one_capture(tmp_path):
+    ranks = world(2, 2, starts_us=[0, 0, 9e6, 9e6])
+    files = {f"dp{n // 2}_pp0_tp{n % 2}_rank{n}.17{n}.json": own for n, own in enumerate(ranks)}
+    headers = {name: {"distributedInfo": {"rank": n, "world_size": 4}} for n, name in enumerate(files)}
+    found = of_files(tmp_path, files, headers)
+    assert (found["ranks_verdict"], found["caveats"], len(peers(found))) == ("none", {}, 2)
 
 
 def test_groups_that_cannot_be_told_blame_nobody(tmp_path):

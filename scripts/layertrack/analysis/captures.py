@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
 from layertrack.trace.index import Gpu, RowId, TraceIndex
@@ -20,6 +21,7 @@ _IN_MERGED_PID = re.compile(r"^\[[A-Z]+\d+(?:-[A-Z]+\d+)*\]")
 _COORDINATE = re.compile(r"([a-z]+)[-_]?(\d{1,9})")
 _SUFFIX = re.compile(r"(?i)(?:\.pt)?(?:\.trace)?(?:\.json)?(?:\.gz)?$")
 CLOCK_SLACK_NS = 10**9  # hosts' clocks agree far better than this, and captures are further apart
+ANOTHER_RUN_NS = 60 * 10**9  # one run's profilers start closer together
 _LARGEST_WORLD = 10**6  # a larger number in a name or a header is no rank
 
 
@@ -67,6 +69,11 @@ class Origin:
             return self.rank == other.rank
         is_named_alike = bool(self.place) == bool(other.place)
         return self.device == other.device and (self.process == other.process or not is_named_alike)
+
+    def is_near(self, other: Origin, *, trusts_names: bool) -> bool:
+        """In time. Replicas do not wait for one another's profilers, so their captures need not overlap."""
+        replicas = {self.coordinate("dp"), other.coordinate("dp")} - {None}
+        return self.gap_ns(other) < (ANOTHER_RUN_NS if trusts_names and len(replicas) == 2 else CLOCK_SLACK_NS)
 
     def gap_ns(self, other: Origin) -> int:
         """Negative where the two overlap."""
@@ -155,8 +162,8 @@ def captures_among(origins: Sequence[Origin]) -> list[list[int]]:
     for part in sorted(parts, key=lambda part: origins[part[0]].start_ns):
         own = [origins[at] for at in part]
         gaps_ns = [(_gap_ns(own, [origins[at] for at in capture]), n) for n, capture in enumerate(captures)]
-        gap_ns, nearest = min(gaps_ns, default=(CLOCK_SLACK_NS, 0))
-        if gap_ns < CLOCK_SLACK_NS:
+        gap_ns, nearest = min(gaps_ns, default=(inf, 0))
+        if gap_ns < inf:
             captures[nearest] += part
         else:
             captures.append(list(part))
@@ -167,13 +174,13 @@ def _are_distinct(origins: list[Origin]) -> bool:
     return not any(first.is_same_rank(second) for at, first in enumerate(origins) for second in origins[:at])
 
 
-def _gap_ns(first: list[Origin], second: list[Origin]) -> int:
-    """As good as endless where the two cannot be of one capture."""
+def _gap_ns(first: list[Origin], second: list[Origin]) -> float:
+    """Endless where the two cannot be of one capture."""
     pairs = [(own, other) for own in first for other in second]
     sizes = {origin.world_size for origin in (*first, *second)} - {None}
     if len(sizes) > 1 or any(own.is_same_rank(other) for own, other in pairs):
-        return CLOCK_SLACK_NS
-    return min(own.gap_ns(other) for own, other in pairs)
+        return inf
+    return min((own.gap_ns(other) for own, other in pairs if own.is_near(other, trusts_names=True)), default=inf)
 
 
 def exchanging(capture: Sequence[Origin]) -> list[list[int]]:

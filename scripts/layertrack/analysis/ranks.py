@@ -10,13 +10,20 @@ from statistics import median, median_low
 from typing import NamedTuple
 
 from layertrack.analysis.arrivals import LayerKey, Rank
-from layertrack.analysis.captures import CLOCK_SLACK_NS, Missing, captures_among, copies_among, exchanging, missing_from
+from layertrack.analysis.captures import (
+    ANOTHER_RUN_NS,
+    CLOCK_SLACK_NS,
+    Missing,
+    captures_among,
+    copies_among,
+    exchanging,
+    missing_from,
+)
 from layertrack.analysis.delays import NOTABLE_OPENING_NS, Delay, delays_of
 from layertrack.analysis.meetings import Met, meetings_of
 from layertrack.analysis.waits import NOTABLE_SHARE, Straggler, Waits, waits_by_phase
 
 LATE, NONE_LATE, UNKNOWN = "late", "none", "unknown"
-_ANOTHER_RUN_NS = 60 * 10**9  # one run's profilers start closer together, even in replicas that never meet
 
 
 class SlowestRank(NamedTuple):
@@ -87,15 +94,17 @@ def _is_left_over(capture: Capture, later: Capture) -> bool:
     """A later run wrote files of the same names, but not all of them."""
     own, other = capture.ranks[0].origin, later.ranks[0].origin
     is_named_alike = own.run is not None and own.run == other.run and len(later.ranks) > 1
-    return bool(capture.missing) and is_named_alike and other.start_ns - own.end_ns > _ANOTHER_RUN_NS
+    return bool(capture.missing) and is_named_alike and other.start_ns - own.end_ns > ANOTHER_RUN_NS
 
 
 def _captures(ranks: list[Rank], are_all_read: bool) -> Iterator[Capture]:
     """A file that an earlier capture left behind has a name like the others', but neither meets nor overlaps them."""
     met = meetings_of(ranks)
     delays = delays_of(met.meetings)
-    at_one_time = [(a, b) for a, b in combinations(ranks, 2) if a.origin.gap_ns(b.origin) < CLOCK_SLACK_NS]
-    for own in _joined(ranks, [*{delay.group for delay in delays}, *at_one_time]):
+    groups = {delay.group for delay in delays}
+    paired = {rank for group in groups for rank in group}
+    near = [(a, b) for a, b in combinations(ranks, 2) if a.origin.is_near(b.origin, trusts_names={a, b} <= paired)]
+    for own in _joined(ranks, [*groups, *near]):
         is_all = are_all_read and len(own) == len(ranks)
         yield _capture(own, met, _among(own, delays), is_all)
 

@@ -61,6 +61,14 @@ class Waits:
     stragglers: list[Straggler]
     held_up: list[Rank]  # they come last, but not by their own doing nor that of a rank that is seen
 
+    @property
+    def ahead(self) -> Rank | None:
+        """Where most ranks are slow, none of them stands out, but one that waits for them all does."""
+        rank = max(self.ranks, key=self.waited_ns.__getitem__)
+        usual_ns = median_low(self.waited_ns[other] for other in self.ranks)
+        floor_ns = _NOTABLE_FACTOR * usual_ns + NOTABLE_SHARE * self.pass_ns * self.passes
+        return rank if self.waited_ns[rank] > floor_ns else None
+
 
 def waits_by_phase(ranks: list[Rank], delays: list[Delay]) -> Iterator[Waits]:
     """A wait counts in the phase in which its delay began."""

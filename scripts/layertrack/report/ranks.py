@@ -98,7 +98,11 @@ class RankWords:
             waits, wholes = compared.waits()[0], {tuple(waits.ranks) for waits in compared.waits()}
             among = f"{'within any group of' if len(wholes) > 1 else 'among'} these {len(set().union(*wholes))} ranks"
             wait = f"{lasting(waits.wait_ns / waits.passes)} in {a_or_an(_passes(waits))} of {lasting(waits.pass_ns)}"
-            return [Sentence(f"No straggler {among}: a rank waits {wait} for whichever comes last.")]
+            text = f"No straggler {among}: a rank waits {wait} for whichever comes last."
+            if ahead := waits.ahead:
+                longest = lasting(waits.waited_ns[ahead] / waits.passes)
+                text += f" But {self._names[ahead]} is ahead of the rest, and waits {longest}."
+            return [Sentence(text)]
         # GPUs that share neither layers nor collectives raise no such question.
         unknown = [one for one in compared.captures if one.verdict == UNKNOWN and (one.slowest or one.unpaired)]
         return [Sentence(f"It is not known whether a rank is late: {_why_unknown(one)}.") for one in unknown[:1]]
