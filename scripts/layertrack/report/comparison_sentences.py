@@ -12,7 +12,7 @@ from layertrack.analysis.workload import Cohort
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.kernel_names import short_names
 from layertrack.report.blocks import Caveat, Names, Sentence
-from layertrack.report.words import a_or_an, capitalised, counted, lasting, percent, phase_words, ranges
+from layertrack.report.words import a_or_an, capitalised, counted, lasting, percent, phase_name, ranges
 
 _FACTS = {
     "phase": "phase",
@@ -55,7 +55,7 @@ def size_words(cohort: Cohort) -> list[str]:
 
 
 def phase_words(cohort: Cohort) -> list[str]:
-    return [phase_words(cohort.phase)] * (cohort.phase != UNKNOWN_PHASE)
+    return [phase_name(cohort.phase)] * (cohort.phase != UNKNOWN_PHASE)
 
 
 def work_title(cohort: Cohort) -> str:

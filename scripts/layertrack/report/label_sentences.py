@@ -8,7 +8,7 @@ from layertrack.analysis.figures import Figures
 from layertrack.evidence.model import UNKNOWN_PHASE, Pass
 from layertrack.report.blocks import Sentence, Topic
 from layertrack.report.result import GpuFacts, Result
-from layertrack.report.words import counted, listed, more, phase_words, ranges
+from layertrack.report.words import counted, listed, more, phase_name, ranges
 from layertrack.view.guides import GuideRow
 
 _MOST = 8
@@ -67,7 +67,7 @@ def first_by_method(row: GuideRow) -> dict[str, Pass]:
 
 def _layers(row: GuideRow) -> str:
     layers = ranges(sorted({layer.layer_id for layer in row.passes[0].layers}))
-    return f"{layers} of {row.passes[0].stack[:80]}".removesuffix(" of layers")
+    return f"{layers} of {row.passes[0].stack[:80]}".removesuffix(" of layers").replace(" of draft", " of the draft")
 
 
 def stack_sentence(row: GuideRow, result: Result) -> str:
@@ -81,7 +81,7 @@ def _labelled(row: GuideRow, result: Result) -> str:
 
 def _passes(row: GuideRow, figures: Figures) -> str:
     """10 decode passes; 7 passes (5 decode, 2 prefill); 4 backward passes"""
-    phases = Counter(phase_words(found.phase) for found in row.passes if found.phase != UNKNOWN_PHASE)
+    phases = Counter(phase_name(found.phase) for found in row.passes if found.phase != UNKNOWN_PHASE)
     if list(phases.values()) == [len(row.passes)] and not has_directions(figures):
         return counted(len(row.passes), f"{next(iter(phases))} pass")
     passes = counted(len(row.passes), f"{row.passes[0].direction} pass" if has_directions(figures) else "pass")

@@ -17,7 +17,7 @@ from layertrack.kernel_names import short_names
 from layertrack.report.blocks import Block, Caveat, Grid, Heading, Names, Report, Sentence, Table, Topic
 from layertrack.report.rank_keys import rank_keys, worst_place
 from layertrack.report.steps import cause_clause
-from layertrack.report.words import a_or_an, counted, lasting, listed, percent, phase_words, ranges
+from layertrack.report.words import a_or_an, counted, lasting, listed, percent, phase_name, ranges
 
 _NOTABLE_RATIO = 1.05
 _WAITS_TOO = 0.1  # of the usual wait for a straggler
@@ -259,7 +259,7 @@ def _term(extra: Extra, names: Names) -> str:
 
 
 def _passes(like: Waits | LayerKey) -> str:
-    words = [word for word in (phase_words(like.phase), like.direction) if word not in (UNKNOWN_PHASE, "forward")]
+    words = [word for word in (phase_name(like.phase), like.direction) if word not in (UNKNOWN_PHASE, "forward")]
     return " ".join([*words, "pass"]).replace("_", " ")
 
 

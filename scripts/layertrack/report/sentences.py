@@ -19,7 +19,7 @@ from layertrack.report.blocks import Caveat, Sentence
 from layertrack.report.label_sentences import has_directions
 from layertrack.report.steps import cause_clause
 from layertrack.report.typical import PART_NAMES
-from layertrack.report.words import counted, lasting, percent, phase_words, ranges
+from layertrack.report.words import counted, lasting, percent, phase_name, ranges
 
 HOST_TIME = Caveat("host time", "these figures say nothing of a GPU.")
 TOO_FEW_ALIKE = "Layers were not compared: no three of them are alike."
@@ -51,15 +51,18 @@ def group_title(group: Group, figures: Figures) -> str:
     return ", ".join([*group_words(group, figures), counted(len(group.passes), "pass")])
 
 
+def _stack_name(found: Pass) -> str:
+    layers = ranges(sorted(layer.layer_id for layer in found.layers))
+    return {"layers": layers, "draft": "the draft"}.get(found.stack, found.stack[:80])
+
+
 def group_words(group: Group, figures: Figures) -> list[str]:
     first, (batch, tokens) = group.first, group.size
     words = {
         f"GPU {first.pid}": len(figures.coverage) > 1,
-        (
-            first.stack[:80] if first.stack != "layers" else ranges(sorted(layer.layer_id for layer in first.layers))
-        ): len({row.passes[0].stack for row in figures.rows}) > 1,
+        _stack_name(first): len({row.passes[0].stack for row in figures.rows}) > 1,
         first.direction: has_directions(figures),
-        phase_words(first.phase): first.phase != UNKNOWN_PHASE,
+        phase_name(first.phase): first.phase != UNKNOWN_PHASE,
         f"batch {batch}": batch is not None,
         counted(tokens or 0, "token"): tokens not in (None, batch),
     }

@@ -10,7 +10,7 @@ from layertrack.analysis.figures import Figures
 from layertrack.analysis.idle import BUILT_IN, CALL, FRAME, LATE_HOST, LAUNCH_GAPS, NO_LAUNCH, OVERHEAD, QUEUED, Cause
 from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.report.blocks import Bar, Block, Caveat, Heading, Look, Report, Sentence, Table, Topic
-from layertrack.report.words import a_or_an, capitalised, counted, lasting, percent, phase_words, tail, us, varied
+from layertrack.report.words import a_or_an, capitalised, counted, lasting, percent, phase_name, tail, us, varied
 
 _MOST_SAID, _MOST_CAUSES, _MOST_KEYS = 3, 7, 48
 _WORTH_SAYING = 0.05  # of a step
@@ -67,7 +67,7 @@ def _title(like: LikeSteps, figures: Figures) -> str:
         counted(tokens or 0, "token"): tokens not in (None, batch),
     }
     said = ", ".join(detail for detail, is_said in details.items() if is_said)
-    phase = phase_words(like.phase)
+    phase = phase_name(like.phase)
     return f"{phase} " * (like.phase != UNKNOWN_PHASE) + "step" + f" ({said})" * bool(said)
 
 

@@ -45,7 +45,7 @@ def ranges(layer_ids: Sequence[int]) -> str:
     return ", ".join(parts if len(parts) <= 5 else [*parts[:3], "...", parts[-1]])
 
 
-def phase_words(phase: str) -> str:
+def phase_name(phase: str) -> str:
     return phase[:40].replace("_", " ")
 
 
