@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from support import loop as written_out
 from support.labels import labelled
 from support.product import label
 from support.serving import DEPTH, Loop
@@ -48,6 +49,18 @@ def test_a_single_step_has_stages_but_no_known_length(tmp_path):
     (entry,) = found["steps"]
     assert (entry["measured"], stages_of(entry)["forward"], found["breakdown"][0]["step"]) == (0, FORWARD_US, None)
     assert "length unknown" in entry["sentence"]
+
+
+def test_part_of_a_step_is_not_called_a_step_and_has_no_shares(tmp_path):
+    loop = written_out.Loop()
+    loop.run(written_out.model(4) + "nll_loss_forward nll_loss_backward " + written_out.GRADIENTS)
+    for _ in range(5):  # the host went on, but the capture had ended
+        loop.launch("cudaLaunchKernel", [])
+    (trace := tmp_path / "cut.json").write_text(json.dumps(loop.events))
+    run = label(trace, "--tables-only", "--num-layers", 4).succeeded()
+    assert run.stdout.startswith("The length of a training step is unknown: the capture holds only part of it.")
+    assert "of a step" not in run.stdout
+    assert "forward 360.0 us, backward 54.0 us," in " ".join(run.stdout.split())
 
 
 def test_work_with_no_stage_and_no_length_is_not_called_an_idle_step(tmp_path):

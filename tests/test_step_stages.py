@@ -135,6 +135,14 @@ def test_a_capture_that_opens_between_two_micro_batches_gives_no_short_step(tmp_
     assert lengths_us(loop.timeline(tmp_path)) == [None, 1840, None]
 
 
+@pytest.mark.parametrize(("ending", "is_partial"), [(GRADIENTS * 2, True), (GRADIENTS * 4 + "adam", False)])
+def test_a_last_training_step_without_its_optimiser_is_partial(tmp_path, ending, is_partial):
+    loop = Loop()
+    loop.run(model(4) + "nll_loss_forward nll_loss_backward " + GRADIENTS * 4 + "adam")
+    loop.run(model(4) + "nll_loss_forward nll_loss_backward " + ending)
+    assert [step.may_be_partial for step in loop.timeline(tmp_path).steps] == [False, is_partial]
+
+
 def test_a_wait_for_requests_is_no_steps_but_a_stall_is(tmp_path):
     loop, step_us = Loop(), (TARGET + 1) * 10
     for mode, wait_us in (("EXTEND", 90_000), ("EXTEND", 500), ("DECODE", 90_000), ("DECODE", 500), ("EXTEND", 0)):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import compress
 from operator import not_
 from statistics import mode
@@ -48,6 +49,12 @@ class LikeSteps:
     def is_step(self) -> bool:
         """With neither a length nor a stage it is only the capture's work, set-up and pauses included."""
         return self.is_length_known or any(stage.name != timeline.STAGES[timeline.OTHER] for stage in self.stages)
+
+    @cached_property
+    def is_partial(self) -> bool:
+        """None of the measured steps is known to be whole, so nothing can be given as a share of one."""
+        measured = set(self.measured)
+        return all(step.may_be_partial for step in self.steps if self.ledger.span_of(step) in measured)
 
     @property
     def idle_ns(self) -> int:
@@ -108,7 +115,8 @@ def like_steps(ledger: Ledger, causes: IdleCauses) -> Iterator[LikeSteps]:
         for steps in [alike] if size.settles(phase) else _by_compute_time(alike, ledger):
             known = [step for step in steps if step.end_ns is not None]
             sound = known or [step for step in _uncut(steps, ledger) if not step.is_lost]
-            measured = list(map(ledger.span_of, sound or steps))
+            whole = [step for step in sound if not step.may_be_partial]
+            measured = list(map(ledger.span_of, whole or sound or steps))
             middle = _middle(measured)
             # The hole that lost records leave must not pass for idle time.
             idle = causes.of(ledger, middle if sound else [], per=len(middle))
@@ -200,7 +208,7 @@ class RunCounter:
             return Runs(None, 0, True)
         like = mode(self._like_of[span] for span in held)
         running = {span for span in like.measured if span in self._passes_in}
-        is_typical = len(running) >= _FEWEST_RUNNING * len(like.measured)
+        is_typical = not like.is_partial and len(running) >= _FEWEST_RUNNING * len(like.measured)
         per_step = sum(span in running for span in held) / len(running) if is_typical else 0
         return Runs(like, per_step, all(self._passes_in[span] == 1 for span in held))
 

@@ -41,7 +41,10 @@ from layertrack.report.words import counted
 
 _MOST_PROCESSES = 8  # each holds one trace's index
 # A spawned process compiles every module again, which takes longer than a small trace does. Only Linux forks safely.
-_CONTEXT = multiprocessing.get_context("fork") if sys.platform == "linux" else multiprocessing.get_context("spawn")
+if sys.platform == "linux":
+    _CONTEXT = multiprocessing.get_context("fork")
+else:
+    _CONTEXT = multiprocessing.get_context("spawn")
 _Done = tuple[TraceResult, Told | None]
 
 

@@ -15,7 +15,7 @@ from layertrack.report.caveats import caveats_of
 from layertrack.report.label_sentences import labels_topic, view_topic
 from layertrack.report.result import Result
 from layertrack.report.typical import METHOD, PARTS_SOURCES, kernel_blocks, kernel_rows
-from layertrack.report.words import capitalised, counted, more, percent, varied
+from layertrack.report.words import capitalised, counted, lasting, more, percent, varied
 
 _GROUPS_TOLD, _GROUPS_KEPT = 3, 48  # in the summary and the Markdown; for the page and the viewer
 _KINDS_IN_BRIEF, _KINDS_IN_FULL = 3, 6
@@ -90,16 +90,16 @@ def _coverage_topic(figures: Figures) -> Topic:
 def draft_topic(result: Result) -> Topic:
     """For a run that was not given the draft model's depth."""
     stacks = {*(row.passes[0].stack for row in result.figures.rows), *(entry.stack for entry in result.left_out)}
-    shares = [
-        stage.own_ns / (like.total_ns or 1)
+    costs = [
+        lasting(stage.own_ns) if like.is_partial else f"{percent(stage.own_ns / (like.total_ns or 1))} of a step"
         for like in result.figures.steps
         for stage in like.stages
         if stage.name == STAGES[DRAFT] and stage.own_ns
     ]
-    if not shares or any(STAGES[DRAFT] in stack for stack in stacks):
+    if not costs or any(STAGES[DRAFT] in stack for stack in stacks):
         return Topic("")
     advice = "Pass --draft-config or --draft-layers to label the draft model's layers."
-    return Topic("", [Sentence(f"Drafting takes {percent(shares[0])} of a step. {advice}")])
+    return Topic("", [Sentence(f"Drafting takes {costs[0]}. {advice}")])
 
 
 def _group_topic(figures: Figures, number: int, title: str, added: list[Topic]) -> Topic:

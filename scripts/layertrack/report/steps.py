@@ -21,7 +21,7 @@ _LONGEST_NAME, _LONGEST_CELL = 70, 44
 _POOLS = {
     LAUNCH_GAPS.name: "in the short gaps between kernels",
     LATE_HOST.name: "while the host has yet to launch the next work",
-    QUEUED.name: "although the next work is already launched",
+    QUEUED.name: "although the next work is already launched (another process may share the GPU)",
     NO_LAUNCH.name: "before work whose launch was not recorded",
 }
 _METHOD = (
@@ -53,7 +53,7 @@ def steps_topic(figures: Figures) -> Topic:
         full=[*full, *_rest(figures.steps, shown)],
         method=[Sentence(_METHOD, style="aside")],
         caveats=list(_caveats(figures)),
-        looks=list(_looks(main, suggests_breakdown=suggests)) if main.is_step else [],
+        looks=list(_looks(main, suggests_breakdown=suggests)) if main.is_step and not main.is_partial else [],
         keys=keys,
     )
 
@@ -73,6 +73,8 @@ def _title(like: LikeSteps, figures: Figures) -> str:
 
 def _length(like: LikeSteps) -> str:
     totals_ns = like.totals_ns
+    if like.is_partial:
+        return f"{lasting(like.total_ns)} recorded, which may not be all of it"
     if not like.is_length_known:
         return f"{lasting(like.total_ns)} from its first GPU work to its last"
     spread = f", {lasting(totals_ns[0])} to {lasting(totals_ns[-1])}" * (totals_ns[-1] > _WIDE_RANGE * totals_ns[0])
@@ -96,10 +98,13 @@ def step_sentence(like: LikeSteps, figures: Figures) -> str:
         return f"Nothing shows a step or its stages. The GPU works for {busy} of {lasting(like.total_ns)}."
     title = _title(like, figures)
     terms = [
-        f"{name} {lasting(time_ns)} ({percent(_share(time_ns, like))})"
+        f"{name} {lasting(time_ns)}" + f" ({percent(_share(time_ns, like))})" * (not like.is_partial)
         for name, time_ns in _terms_ns(like).items()
         if _share(time_ns, like) > _NEGLIGIBLE
     ]
+    if like.is_partial:
+        unknown = f"The length of {a_or_an(title)} is unknown: {like.steps[-1].why_unknown}."
+        return f"{unknown} What was recorded takes {lasting(like.total_ns)}: {', '.join(terms)}."
     text = f"{capitalised(a_or_an(title))} takes {_length(like)}: {', '.join(terms)}."
     if (exposed := _share(like.communication_ns, like)) >= _WORTH_SAYING:
         text += f" Communication that no kernel hides is {percent(exposed)} of it."
@@ -132,7 +137,7 @@ def _idle_text(like: LikeSteps, *, suggests_breakdown: bool) -> str:
 
 
 def _idle_sentences(like: LikeSteps, *, suggests_breakdown: bool) -> Iterator[Sentence]:
-    if like.is_step and _WORTH_SAYING <= _share(like.idle_ns, like) < _WORTH_A_LOOK:
+    if like.is_step and not like.is_partial and _WORTH_SAYING <= _share(like.idle_ns, like) < _WORTH_A_LOOK:
         yield Sentence(capitalised(_idle_text(like, suggests_breakdown=suggests_breakdown)))
 
 
@@ -205,6 +210,7 @@ def _keys(like: LikeSteps, figures: Figures) -> Report:
         "count": len(like.steps),
         "measured": len(like.steps) - unknown.total(),
         "unknown_length": [{"reason": why, "count": count} for why, count in unknown.most_common()],
+        "may_be_partial": like.is_partial,
         "total_us": us(like.total_ns),
         "min_us": us(like.totals_ns[0]),
         "max_us": us(like.totals_ns[-1]),

@@ -44,6 +44,7 @@ class _Measurer:
         self.turns = self.loop.turns()
         own = sorted((entry for entry in left_out if entry.pid == self.order.gpu.pid), key=_start_of)
         self.left_out_ns = [one.start_ns for one in own if (one.stack, one.direction) == (found.main_stack, "forward")]
+        self.cut_ns = [one.start_ns for one in own if one.stack == found.main_stack and one.remedy is Remedy.WHOLE_PASS]
         self.damaged_ns = [one.start_ns for one in own if one.remedy is Remedy.FEWER_STEPS]
         calls = (call for thread in self.order.threads for call in thread.launches if not call.work)
         self.empty = sorted((call for call in calls if call_kind(call.name) in (KERNEL, REPLAY)), key=_start_of)
@@ -89,7 +90,8 @@ class _Measurer:
             ends_early = phase != turn.phase or bool(pauses_after and may_wait)
             own = range(places.start, cut) if ends_early else places
             loss = self._loss(turn, places)
-            why = loss or self._why_unknown(turn, following, places)
+            why_partial = loss or self._why_cut(turn, following, places)
+            why = why_partial or self._why_unknown(turn, following, places)
             end_ns = None
             if not why and places.stop < len(work):
                 last_ns = max(map(_end_of, work[own.start : own.stop])) if ends_early else work[own.stop].start_ns
@@ -99,7 +101,7 @@ class _Measurer:
             elif len(turns) == 1:
                 own = self._without_fringes(own, stage_of)
             name = turn.annotation.name if turn.annotation else None
-            yield Step(own, work[own.start].start_ns, end_ns, why, bool(loss), turn.phase, name)
+            yield Step(own, work[own.start].start_ns, end_ns, why, bool(loss), turn.phase, name, bool(why_partial))
 
     def _before_next_replay(self, turn: Turn, places: range) -> range:
         """A lost replay after the sampler was the next step's, and so is what follows it, such as an eager head."""
@@ -163,14 +165,25 @@ class _Measurer:
         is_damaged = bisect_left(self.damaged_ns, first_ns) < bisect_right(self.damaged_ns, last_ns)
         return "the profiler may have lost some of its kernels" if is_damaged else None
 
+    def _why_cut(self, turn: Turn, following: Turn | None, places: range) -> str | None:
+        if following and places.stop < len(self.work):
+            opens_in_it = turn is self.turns[0] and not self._is_opening_shown(turn, following)
+            return "the capture opens in it" if opens_in_it else None
+        if self.loop.trains:  # it never comes to an optimiser, which the capture or the host's last launches promise
+            unanswered = len(self.empty) - bisect_right(self.empty, self.order.times_ns[-1], key=_start_of)
+            goes_on = self.loop.optimises or unanswered >= _FEWEST_LOST
+            is_cut = goes_on and self.found.marks.find(b"O", turn.start) < 0
+        else:
+            has_cut_pass = bool(self.cut_ns) and self.cut_ns[-1] >= self.work[places.start].start_ns
+            is_cut = has_cut_pass and not any(call.is_labelled for call in turn.calls)
+        return "the capture holds only part of it" if is_cut else None
+
     def _why_unknown(self, turn: Turn, following: Turn | None, places: range) -> str | None:
         if not following or places.stop == len(self.work):
             is_shown = turn.calls or turn.annotation or self.found.host.profiler_steps
             return "the capture ends before the next step" if is_shown else "nothing shows where a step begins"
         if self._pauses_between(turn, following):
             return "the capture pauses in it"
-        if turn is self.turns[0] and not self._is_opening_shown(turn, following):
-            return "the capture opens in it"
         if following.is_by_passes:
             main = next(call.positions for call in turn.calls if call.is_main)
             at = bisect_right(self.left_out_ns, self.order.events[main[len(main) // 2]].start_ns)

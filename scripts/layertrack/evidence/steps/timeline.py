@@ -21,6 +21,7 @@ class Step(NamedTuple):
     is_lost: bool  # some of its records are missing
     phase: str
     name: StepName | None
+    may_be_partial: bool = False  # it is lost, or the capture's edge may have taken some of its work
 
 
 class Timeline(NamedTuple):
