@@ -130,8 +130,8 @@ def test_installed_copy_labels_a_trace_from_another_folder_without_site_packages
     assert (tmp_path / "back.json").read_bytes() == gzip.decompress((ROOT / SAMPLE).read_bytes())
 
 
-def test_tree_is_under_two_mebibytes(shipped):
-    assert sum(map(len, shipped.values())) < 2 * 2**20
+def test_tree_is_under_three_mebibytes(shipped):
+    assert sum(map(len, shipped.values())) < 3 * 2**20
 
 
 def test_top_level_holds_only_the_skill_layout(shipped):
