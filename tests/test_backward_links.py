@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import pytest
 
+from random_cases import WRONG, try_case
 from support.labels import labelled
 from support.nested import HOST, Kernel, module, record, with_paths
 from support.records import kernels, launches, without
@@ -142,3 +143,7 @@ def test_a_backward_pass_that_the_capture_cuts_is_listed(tmp_path, kept, reason)
     assert result.rows == {(0, "Layer guide"): [UP]}
     (entry,) = result.report["left_out"]
     assert reason in entry["reason"]
+
+
+def test_a_recomputation_stays_with_its_layer_when_the_forward_edge_is_a_kernel_early():
+    assert not try_case(950905)[WRONG]

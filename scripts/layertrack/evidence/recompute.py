@@ -73,18 +73,48 @@ def _parts_joined(spans: Iterable[Span], thread: HostThread) -> list[Span]:
     return joined
 
 
+def mend_ends(
+    thread: HostThread, origins: Mapping[AutogradOp, Origin], first_run: Mapping[Row, Spans[Owner]], nodes_ns: list[int]
+) -> None:
+    """The operator that sets off a recomputation is the last of what is recomputed.
+
+    An inferred edge may give it to the next layer, which would then get the whole recomputation. It goes back.
+    """
+    for op, origin in origins.items():
+        inside_ns = _between(nodes_ns, op.start_ns, op.end_ns)
+        owner = first_run[origin.thread].at(origin.time_ns) if inside_ns and origin.thread in first_run else None
+        if not owner or owner.forward.scope_names:
+            continue
+        spans = owner.forward.spans
+        first = next((at for at, span in enumerate(spans) if span.owner == owner), 0)
+        end = bisect_right(spans, origin.time_ns, key=lambda span: span.start_ns)
+        if 0 < first < end:
+            so_far = _launched(owner.forward.host, spans[first].start_ns, spans[end - 1].end_ns).total()
+            is_at_edge = so_far <= (1 - _SAME_SHARE) * owner.kernel_names().total()
+            if is_at_edge and _launched(thread, op.start_ns, inside_ns[-1] + 1).total() > 2 * so_far:
+                spans[first:end] = [span._replace(owner=spans[first - 1].owner) for span in spans[first:end]]
+
+
+def _between(times_ns: list[int], start_ns: int, end_ns: int) -> list[int]:
+    return times_ns[bisect_left(times_ns, start_ns) : bisect_left(times_ns, end_ns)]
+
+
+def _launched(host: HostThread, start_ns: int, end_ns: int) -> Counter[str]:
+    return Counter(event.name for call in launches_between(host.thread, start_ns, end_ns) for event in call.work)
+
+
 def by_operators(thread: HostThread, backward: list[Span], nodes_ns: list[int]) -> Iterator[tuple[Span, bool]]:
     """Without scopes, forward operators inside a backward one show it, if they launch the layer's kernels again.
 
     With each span comes whether it is that layer alone: one checkpoint may hold several.
     """
     for start_ns, end_ns, owner in backward:
-        inside_ns = nodes_ns[bisect_left(nodes_ns, start_ns) : bisect_left(nodes_ns, end_ns)]
+        inside_ns = _between(nodes_ns, start_ns, end_ns)
         if not inside_ns or owner.forward.scope_names:
             continue
         # It opens the backward operator, even where its first operators are frozen and so leave no record.
         own, until_ns = owner.kernel_names(), inside_ns[-1] + 1
-        again = Counter(e.name for call in launches_between(thread.thread, start_ns, until_ns) for e in call.work)
+        again = _launched(thread, start_ns, until_ns)
         # No end is kept of the last operator, so it runs for as long as the layers have kernels left.
         layers = max(round(again.total() / own.total()), 1)
         whole = Counter({name: layers * count for name, count in own.items()})

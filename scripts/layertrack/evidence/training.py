@@ -43,9 +43,10 @@ def training_passes(host: Host, passes: Iterable[Pass], scoped: Mapping[ScopedRu
         return training
     nodes_ns = _node_starts(host, origins)
     forwards = sorted(_forwards(host, list(passes), scoped, nodes_ns), key=lambda forward: forward.spans[0].start_ns)
-    spans: defaultdict[Row, list[Span]] = defaultdict(list)
-    for forward in forwards:
-        spans[forward.host.thread.row] += forward.spans
+    unmended = {row: Spans(own) for row, own in _spans_by_thread(forwards).items()}
+    for row, links in origins.items():
+        recompute.mend_ends(host.threads[row], links, unmended, nodes_ns[row])
+    spans = _spans_by_thread(forwards)
     first_run = {row: Spans(own) for row, own in spans.items()}
     for row, links in origins.items():
         thread, own = host.threads[row], [each for each in forwards if each.host.thread.row[0] == row[0]]
@@ -70,6 +71,13 @@ def training_passes(host: Host, passes: Iterable[Pass], scoped: Mapping[ScopedRu
             else:
                 training.passes += found
     return training
+
+
+def _spans_by_thread(forwards: list[Forward]) -> defaultdict[Row, list[Span]]:
+    spans: defaultdict[Row, list[Span]] = defaultdict(list)
+    for forward in forwards:
+        spans[forward.host.thread.row] += forward.spans
+    return spans
 
 
 def _origins(host: Host, thread: HostThread) -> dict[AutogradOp, Origin]:
