@@ -279,6 +279,11 @@ def test_the_steps_of_an_unnamed_norm_are_no_layers():
     assert not try_case(720419)[WRONG]
 
 
+def test_a_replay_that_lost_half_its_first_layer_shifts_no_guide():
+    findings = try_case(950211)
+    assert (findings["labelled at the true depth"], findings[WRONG]) == (1, 0)
+
+
 def test_a_depth_that_fits_only_a_minor_stack_is_said_first(tmp_path):
     own = Script()
     own.run("".join(f"text_{name} " for name in ("embedding " + LAYER * 4 + "pool").split()))

@@ -11,6 +11,7 @@ from operator import xor
 
 from layertrack.evidence.advice import Remedy
 from layertrack.evidence.cadence.losses import unexplained_idle_ns
+from layertrack.evidence.cadence.reading import Reading
 from layertrack.evidence.cadence.runs import outside
 from layertrack.evidence.cadence.sighting import Sighting
 from layertrack.evidence.chain import FEWEST_REPEATS, REPLAY
@@ -19,6 +20,7 @@ from layertrack.evidence.judge import Fault, Shown, judge
 STEPS = Fault("each is another stack's layer plus a head, so they are steps of a draft model")
 _TWO_BATCHES = Fault("it opens and closes twice over, as two overlapped micro-batches do", Remedy.ONE_BATCH)
 _STOPS_IN_A_LAYER = Fault("its graph replay stops inside a layer, so kernels were probably lost", Remedy.FEWER_STEPS)
+_PART_OF_A_REPLAY = Fault("its graph replay lacks kernels that another has at its ends", Remedy.FEWER_STEPS)
 _LAYER_BESIDE = Fault(
     "more of the layers' kernels lie right beside it, so it is only part of a pass", Remedy.OTHER_EVIDENCE
 )
@@ -47,6 +49,12 @@ class Peers:
         return Counter(own.edges[-1] - own.edges[0] for own in self.same_model)
 
     @cached_property
+    def longest_replays(self) -> dict[int, Reading]:
+        """By depth."""
+        readings = (own.reading for own in self.same_model if own.frame.opened_by == REPLAY)
+        return {reading.depth: reading for reading in sorted(readings, key=lambda reading: len(reading.text.codes))}
+
+    @cached_property
     def doubled_depths(self) -> set[int]:
         """Lost kernels can spoil the pairs around one sighting, but not around its equals."""
         return {own.reading.depth for own in self.same_model if _opens_and_closes_twice(own)}
@@ -60,7 +68,7 @@ def first_fault(own: Sighting, peers: Peers) -> Fault | None:
             start=bool(own.start_shown_by),
             end=bool(own.end_shown_by),
             mixed=is_one_batch(own, peers) or is_not_steps(own, peers),
-            lost=no_launches_are_lost(own, peers),
+            lost=no_launches_are_lost(own, peers) or is_no_part_of_a_replay(own, peers),
             gap=next(filter(None, (check(own, peers) for check in gap_checks)), None),
         )
     )
@@ -94,6 +102,16 @@ def no_launches_are_lost(own: Sighting, _: Peers) -> Fault | None:
     if hides_a_layer or hides_the_start:
         return Fault(f"the profiler lost the kernels of {len(lost):,} of its launches", Remedy.FEWER_STEPS)
     return None
+
+
+def is_no_part_of_a_replay(own: Sighting, peers: Peers) -> Fault | None:
+    """A replay that lost an end may still hold every mark. Its layers must then lie as they do in a whole one."""
+    reading, whole = own.reading, peers.longest_replays.get(own.reading.depth)
+    if not whole or own.frame.opened_by != REPLAY or len(whole.text.codes) == len(reading.text.codes):
+        return None
+    lost = whole.text.codes.find(reading.text.codes)
+    is_shifted = lost >= 0 and 4 * abs(lost + reading.edges[1] - whole.edges[1]) > len(whole.usual)
+    return _PART_OF_A_REPLAY if is_shifted and reading.depth > 1 else None
 
 
 def no_pause_hides_a_layer(own: Sighting, peers: Peers) -> Fault | None:
