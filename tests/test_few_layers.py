@@ -279,8 +279,9 @@ def test_the_steps_of_an_unnamed_norm_are_no_layers():
     assert not try_case(720419)[WRONG]
 
 
-def test_a_replay_that_lost_half_its_first_layer_shifts_no_guide():
-    findings = try_case(950211)
+@pytest.mark.parametrize("seed", [950211, 961964], ids=["its first", "an inner one"])
+def test_a_replay_that_lost_half_a_layer_shifts_no_guide(seed):
+    findings = try_case(seed)
     assert (findings["labelled at the true depth"], findings[WRONG]) == (1, 0)
 
 

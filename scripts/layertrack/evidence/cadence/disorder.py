@@ -84,5 +84,7 @@ def _balanced_stretches(codes: str, period: str, *, is_last: bool) -> Iterator[r
             yield range(start, at + 1) if 4 * misplaced >= size else range(0)
             surplus, misplaced, most_astray, at_the_end = Counter(), 0, 0, range(0)
         elif not astray and own != usual and own in period and most_astray > _HEAD_KERNELS and 2 * misplaced > size:
-            at_the_end = range(start, at + 1)
+            # After lost kernels the repeat goes on in good order, only out of step.
+            is_in_order = codes[start : at + 1] in period * (at // size + 2)
+            at_the_end = range(0) if is_in_order else range(start, at + 1)
     yield at_the_end if is_last else range(0)
