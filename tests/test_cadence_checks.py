@@ -6,6 +6,7 @@ import pytest
 
 from layertrack.evidence.cadence import checks
 from support.product import label
+from synthetic import random_case
 
 LAYER = "norm qkv rope attention out norm up act down "
 HEAD = "norm head sample "
@@ -58,7 +59,9 @@ EXAMPLES = {
 
 
 def test_every_check_has_an_example():
-    assert set(EXAMPLES) == {own for name, own in vars(checks).items() if name.startswith(("is_", "no_"))}
+    assert {*EXAMPLES, checks.is_no_part_of_a_replay} == {
+        own for name, own in vars(checks).items() if name.startswith(("is_", "no_"))
+    }
 
 
 @pytest.mark.parametrize("check", EXAMPLES, ids=lambda check: check.__name__)
@@ -70,3 +73,12 @@ def test_the_example_is_refused_by_its_check_and_by_no_other(tmp_path, monkeypat
     assert reason in refused.stderr
     monkeypatch.setattr(checks, check.__name__, lambda *_: None)
     assert label(*flags).code == 0
+
+
+def test_a_replay_without_its_start_is_left_out_beside_a_whole_one(tmp_path, monkeypatch):
+    flags = random_case(950211).write(tmp_path), "--check", "--num-layers", 6
+    said = " ".join(label(*flags).succeeded().stdout.split())
+    assert "1 decode pass," in said
+    assert "lacks kernels that another has" in said
+    monkeypatch.setattr(checks, "is_no_part_of_a_replay", lambda *_: None)
+    assert "2 decode passes," in label(*flags).stdout
