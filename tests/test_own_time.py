@@ -75,7 +75,7 @@ def test_work_that_crosses_a_steps_edge_is_shared_to_the_instant(tmp_path, seed)
     (gpu,) = read_index(record(*(random_kernel(chance) for _ in range(25))).write(tmp_path / "trace.json")).gpus
     edges_ns = sorted({gpu.work[place].start_ns for place in (0, 5, 11, 12, 19, 24)})
     steps = [Step(range(0), start, end, None, False, "decode", None) for start, end in pairwise(edges_ns)]
-    ledger = Ledger(gpu, [], Timeline(steps, [], bytes(25), []))
+    ledger = Ledger(gpu, [], Timeline(steps, bytes(25), []))
     charged = charged_instant_by_instant(gpu.work)
     for span in map(ledger.span_of, steps):
         found = Counter({entry.place: entry.own_ns // 1000 for entry in ledger.entries(span)})

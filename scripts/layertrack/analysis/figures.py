@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from array import array
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from typing import NamedTuple
@@ -26,7 +25,7 @@ from layertrack.view.guides import GuideRow
 
 # What stands in place of a kind's letter
 IN_DOUBT, PARTIAL, INTERVAL = "doubt", "partial", "interval"
-_NO_STEPS = Timeline([], array("i"), b"", [])
+_NO_STEPS = Timeline([], b"", [])
 
 
 class Kind(NamedTuple):

@@ -10,7 +10,7 @@ from layertrack.analysis.workload import Run
 from layertrack.cli.console import Progress
 from layertrack.cli.earlier_view import request_for_view
 from layertrack.cli.job import about, open_trace, require_worker_trace
-from layertrack.cli.measure import measure, step_topics
+from layertrack.cli.measure import measure
 from layertrack.errors import Refusal
 from layertrack.evidence.request import Request
 from layertrack.evidence.select import decide
@@ -18,6 +18,7 @@ from layertrack.report.blocks import Caveat, Topic
 from layertrack.report.caveats import caveats_of
 from layertrack.report.comparison import topic_of
 from layertrack.report.result import Result, result_of
+from layertrack.report.steps import steps_topic
 from layertrack.trace.index import TraceIndex
 
 GATE_FAILED = 4
@@ -32,14 +33,14 @@ def comparison_topic(result: Result, request: Request, options: argparse.Namespa
         *(Run(name, one.trace, one.figures, one.left_out) for name, one in zip(names, (base, result), strict=True))
     )
     # The trace's own caveats come with its labels. One that holds for both runs is said once.
-    own = _caveats(result, options)
-    of_base = [Caveat(one.label, f"in the base, {one.text}") for one in _caveats(base, options) if one not in own]
+    own = _caveats(result)
+    of_base = [Caveat(one.label, f"in the base, {one.text}") for one in _caveats(base) if one not in own]
     limit = options.fail_above
     return topic_of(comparison, of_base, limit), GATE_FAILED if limit is not None and comparison.fails(limit) else 0
 
 
-def _caveats(result: Result, options: argparse.Namespace) -> list[Caveat]:
-    return [*caveats_of(result), *(caveat for topic in step_topics(result, options) for caveat in topic.caveats)]
+def _caveats(result: Result) -> list[Caveat]:
+    return [*caveats_of(result), *steps_topic(result.figures).caveats]
 
 
 def _labelled(options: argparse.Namespace, reference: TraceIndex | None) -> Result:

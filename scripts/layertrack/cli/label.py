@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from layertrack.cli.console import Progress, say_lines
 from layertrack.cli.job import Outcome, Told, about, head_start, open_trace, require_file, require_worker_trace
-from layertrack.cli.measure import measure, step_topics
+from layertrack.cli.measure import measure
 from layertrack.cli.operators import operator_topics
 from layertrack.cli.outputs import output_paths, require_free_names, write_outputs
 from layertrack.cli.ranks import rank_topic
@@ -19,6 +19,7 @@ from layertrack.report.answer import answer_for, draft_topic
 from layertrack.report.blocks import Answer, Report, Sentence, Topic
 from layertrack.report.document import build_report, summary_json
 from layertrack.report.result import Result, result_of
+from layertrack.report.steps import steps_topic
 from layertrack.report.summary import SCREEN, summary_lines
 from layertrack.report.words import lasting
 from layertrack.trace.index import TraceIndex
@@ -137,9 +138,8 @@ def _result(index: TraceIndex, request: Request, decision: Decision, options: ar
 
 
 def _step_topics(result: Result, options: argparse.Namespace) -> list[Topic]:
-    return step_topics(result, options) + (
-        [] if options.draft_config or options.draft_layers else [draft_topic(result)]
-    )
+    steps = steps_topic(result.figures)
+    return [steps] if options.draft_config or options.draft_layers else [steps, draft_topic(result)]
 
 
 def _decision_topic(decision: Decision) -> Topic:

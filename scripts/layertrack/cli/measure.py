@@ -1,4 +1,4 @@
-"""From the labels to the figures, and to what is said of the steps."""
+"""From the labels to the figures."""
 
 from __future__ import annotations
 
@@ -7,9 +7,6 @@ import argparse
 from layertrack.analysis.figures import Figures, analyse
 from layertrack.errors import LayerTrackError
 from layertrack.evidence.request import Decision, Request
-from layertrack.report.blocks import Topic
-from layertrack.report.result import Result
-from layertrack.report.steps import steps_topic
 from layertrack.trace.index import TraceIndex
 from layertrack.view.guides import guide_rows
 
@@ -34,7 +31,3 @@ def measure(
         kept=kept,
         reads_frames=bool(options.breakdown or options.markdown or options.html),
     )
-
-
-def step_topics(result: Result, options: argparse.Namespace) -> list[Topic]:
-    return [steps_topic(result.figures)]

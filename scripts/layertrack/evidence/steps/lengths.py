@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ from layertrack.evidence.model import UNKNOWN_PHASE, LeftOut, Pass
 from layertrack.evidence.steps.order import EMBEDS_FIRST, LaunchOrder
 from layertrack.evidence.steps.scopes import annotation_at
 from layertrack.evidence.steps.stages import Staged, staged
-from layertrack.evidence.steps.timeline import NO_STEP, OTHER, STAGES, Step, Timeline
+from layertrack.evidence.steps.timeline import OTHER, STAGES, Step, Timeline
 from layertrack.evidence.steps.turns import TAKES_IN_REQUESTS, Loop, Turn
 from layertrack.trace.calls import KERNEL, REPLAY, call_kind
 from layertrack.trace.index import Gpu, Launch, TraceIndex
@@ -34,7 +33,7 @@ _start_of, _end_of = attrgetter("start_ns"), attrgetter("end_ns")
 
 def timeline_of(index: TraceIndex, gpu: Gpu, passes: Sequence[Pass] = (), left_out: Sequence[LeftOut] = ()) -> Timeline:
     if not gpu.work:
-        return Timeline([], array("i"), b"", [])
+        return Timeline([], b"", [])
     return _Measurer(staged(LaunchOrder(index, gpu), passes), left_out).timeline()
 
 
@@ -51,11 +50,7 @@ class _Measurer:
 
     def timeline(self) -> Timeline:
         stage_of = self._stages_by_place()
-        steps = list(self._steps(stage_of))
-        step_of = array("i", [NO_STEP]) * len(self.work)
-        for number, step in enumerate(steps):
-            step_of[step.places.start : step.places.stop] = array("i", [number]) * len(step.places)
-        return Timeline(steps, step_of, stage_of, list(self._notes()))
+        return Timeline(list(self._steps(stage_of)), stage_of, list(self._notes()))
 
     def _stages_by_place(self) -> bytes:
         order, marks = self.order, bytearray(self.found.marks)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from array import array
 from typing import NamedTuple
 
 from layertrack.evidence.step_names import StepName
 
 STAGES = ("other", "forward", "verify", "draft", "sampling", "backward", "optimizer")
-OTHER, FORWARD, VERIFY, DRAFT, SAMPLING, BACKWARD, OPTIMIZER = range(len(STAGES))
+OTHER, DRAFT = STAGES.index("other"), STAGES.index("draft")
 TRAINING = "training"  # the phase of a step with a backward pass
-NO_STEP = -1
 
 
 class Step(NamedTuple):
@@ -26,6 +24,5 @@ class Step(NamedTuple):
 
 class Timeline(NamedTuple):
     steps: list[Step]
-    step_of: array[int]  # by place in gpu.work: an index into `steps`, or NO_STEP
     stage_of: bytes  # by place in gpu.work: an index into STAGES
     notes: list[str]
