@@ -18,10 +18,9 @@ from layertrack.analysis.captures import Origin, origin_of
 from layertrack.analysis.figures import Figures
 from layertrack.analysis.ledger import Ledger
 from layertrack.analysis.measure import Measured
-from layertrack.analysis.own_time import end_of, name_of, start_of
 from layertrack.evidence.model import Pass
 from layertrack.evidence.names import HAND_OVER, may_send_first, waits_for_ranks
-from layertrack.trace.index import GpuEvent, RowId, TraceIndex
+from layertrack.trace.index import GpuEvent, RowId, TraceIndex, end_of, name_of, start_of
 from layertrack.trace.indexer import ODD_EVENT, row_of
 from layertrack.trace.reread import events_holding
 from layertrack.trace.times import to_ns

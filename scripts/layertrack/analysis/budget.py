@@ -19,6 +19,7 @@ from layertrack.analysis.groups import Size, by_time
 from layertrack.analysis.idle import Idle, IdleCauses
 from layertrack.analysis.ledger import Entry, Ledger, Span, Stage, Stretch
 from layertrack.analysis.measure import Passes
+from layertrack.analysis.middle import median_items
 from layertrack.evidence.model import Pass
 from layertrack.evidence.steps import timeline
 from layertrack.trace.index import RowId
@@ -141,8 +142,7 @@ def _by_compute_time(steps: list[timeline.Step], ledger: Ledger) -> list[list[ti
 
 
 def _middle(spans: Iterable[Span]) -> list[Span]:
-    ranked = sorted(spans, key=lambda span: span.length_ns)
-    return ranked[(len(ranked) - 1) // 2 : len(ranked) // 2 + 1]
+    return median_items(sorted(spans, key=lambda span: span.length_ns))
 
 
 def _mean_stages(ledger: Ledger, spans: list[Span]) -> list[Stage]:

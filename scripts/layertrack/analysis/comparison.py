@@ -18,6 +18,7 @@ from layertrack.analysis.causes import IDLE, Account, Cause, Times, account, tal
 from layertrack.analysis.extent import extent_of
 from layertrack.analysis.layer_changes import StackChange, stack_changes
 from layertrack.analysis.ledger import Span
+from layertrack.analysis.middle import median_items, middle_half
 from layertrack.analysis.partners import Partners, partners
 from layertrack.analysis.workload import Cohort, Run, cohorts_of
 from layertrack.errors import Refusal
@@ -104,7 +105,7 @@ class Pair:
         """Of the step that decides, with idle time last."""
         sides = []
         for cohort, spans in self._sides:
-            middle = spans if self.is_by_mean else spans[(len(spans) - 1) // 2 : len(spans) // 2 + 1]
+            middle = spans if self.is_by_mean else median_items(spans)
             times_ns = Counter[str]()
             for stage in (stage for span in middle for stage in cohort.ledger.stages(span)):
                 times_ns[stage.name] += stage.own_ns // len(middle)
@@ -116,7 +117,7 @@ class Pair:
     def account(self) -> Account:
         # Where only one run speculates, its verify stage does the other's forward.
         renamed = {} if all(self.stages.get("verify", [0])) else {"verify": "forward"}
-        sides = ((cohort, spans if self.is_by_mean else _middle_half(spans)) for cohort, spans in self._sides)
+        sides = ((cohort, spans if self.is_by_mean else _tallied(spans)) for cohort, spans in self._sides)
         return account(*(tally(cohort, spans, renamed) for cohort, spans in sides))
 
     @cached_property
@@ -190,10 +191,9 @@ def _without_slow_half(cohort: Cohort, ranked: list[Span]) -> list[Span]:
     return ranked[: len(ranked) // 2] if high > _FAR_APART * low else ranked
 
 
-def _middle_half(ranked: list[Span]) -> list[Span]:
+def _tallied(ranked: list[Span]) -> list[Span]:
     """One step would bring its own noise to every cause."""
-    trim = (len(ranked) + 1) // 4
-    middle = ranked[trim : len(ranked) - trim]
+    middle = middle_half(ranked)
     return middle[:: ceil(len(middle) / _MOST_TALLIED)]
 
 

@@ -20,9 +20,9 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from layertrack.analysis.ledger import Gap, Ledger, Span, Stretch
-from layertrack.analysis.own_time import first_claims, start_of
+from layertrack.analysis.own_time import first_claims
 from layertrack.evidence.step_names import read_step_name
-from layertrack.trace.index import MODULE_PREFIX, Row, TraceIndex
+from layertrack.trace.index import MODULE_PREFIX, Row, TraceIndex, start_of
 from layertrack.trace.indexer import ODD_EVENT, PYTHON_FRAME, row_of
 from layertrack.trace.launches import rank_prefix
 from layertrack.trace.times import to_ns

@@ -6,14 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from layertrack.analysis.measure import Measured
-from layertrack.evidence.names import Sign, signs_of
+from layertrack.evidence.names import MIXING, Sign, signs_of
 
 ByLayer = dict[int, list[Measured]]  # each layer in each pass, without the guides in doubt
 _LIGHT_SHARE = 0.025  # of a layer's time: kernels this light do not make a kind
 _PART_SHARE = 0.1  # of a layer's time: kernels this heavy may be a whole part
 _MOST_TRIED = 32  # the commonest kinds; keeps the search linear where every layer has kernels of its own
 _MOST_INTERVAL_KINDS = 4
-_MIXING, _MLP = (Sign.ATTENTION, Sign.RECURRENCE), (Sign.ACTIVATION, Sign.EXPERT_GEMM)
+_MLP = (Sign.ACTIVATION, Sign.EXPERT_GEMM)
 _JOINS_SEVERAL, _JOINS_ONE, _RENAMED = 0.7, 0.85, 0.75  # shares of kernels that two layers have in common
 
 
@@ -48,8 +48,8 @@ def kinds_of_intervals(by_layer: ByLayer) -> dict[str, list[int]]:
 def _next_layers_mixing(row: Measured) -> frozenset[str]:
     """Where the anchor comes after its layer's attention. Kinds that differ in these would be one layer off."""
     names = row.make_up.names
-    telling = [(name, sign) for name in names if (sign := signs_of(name)[0]) in (*_MIXING, *_MLP)]
-    return frozenset(name for name, sign in telling if sign in _MIXING and telling[0][1] in _MLP)
+    telling = [(name, sign) for name in names if (sign := signs_of(name)[0]) in (*MIXING, *_MLP)]
+    return frozenset(name for name, sign in telling if sign in MIXING and telling[0][1] in _MLP)
 
 
 def _by_kernels(layers: list[Measured]) -> list[list[Measured]]:

@@ -21,12 +21,12 @@ from itertools import compress, count, groupby
 from operator import attrgetter, sub
 from typing import NamedTuple, Protocol
 
-from layertrack.analysis.own_time import OwnTime, end_of, name_of, start_of
+from layertrack.analysis.own_time import OwnTime
 from layertrack.analysis.start_waits import start_waits_ns
 from layertrack.evidence.model import Pass
 from layertrack.evidence.names import is_communication, waits_for_ranks
 from layertrack.evidence.steps.timeline import OTHER, STAGES, Step, Timeline
-from layertrack.trace.index import Gpu, GpuEvent, RowId
+from layertrack.trace.index import Gpu, GpuEvent, RowId, end_of, name_of, start_of
 from layertrack.view.guides import Guide, GuideRow, StageSlice
 
 

@@ -10,9 +10,8 @@ from statistics import median, median_low
 from typing import NamedTuple
 
 from layertrack.analysis.ledger import Ledger, Span
-from layertrack.analysis.own_time import end_of, name_of, start_of
 from layertrack.evidence.model import Pass
-from layertrack.trace.index import GpuEvent
+from layertrack.trace.index import GpuEvent, end_of, name_of, start_of
 from layertrack.view.guides import Guide, GuideRow
 
 

@@ -12,10 +12,9 @@ from itertools import groupby
 
 from layertrack.analysis import operators as op
 from layertrack.analysis.measure import Measured
-from layertrack.analysis.own_time import start_of
 from layertrack.evidence.host import Host
 from layertrack.evidence.names import HEAVY, Sign
-from layertrack.trace.index import MODULE_PREFIX, Launch, Scope
+from layertrack.trace.index import MODULE_PREFIX, Launch, Scope, start_of
 
 Chain = tuple[str, ...]  # outermost first: ("Qwen3Attention", "QKVParallelLinear")
 _MOST_SCOPES_AHEAD = 64  # that open inside a layer before its first launch

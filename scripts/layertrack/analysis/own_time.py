@@ -15,12 +15,10 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
-from operator import attrgetter
 from typing import Any, TypeVar
 
-from layertrack.trace.index import GpuEvent, RowId
+from layertrack.trace.index import GpuEvent, RowId, end_of
 
-start_of, end_of, name_of = attrgetter("start_ns"), attrgetter("end_ns"), attrgetter("name")
 Claim = TypeVar("Claim", bound=tuple[Any, ...])
 Ranks = Callable[[range], Sequence[int]]
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from itertools import compress, count
 from statistics import median_low
 
-from layertrack.analysis.own_time import name_of
-from layertrack.trace.index import GpuEvent
+from layertrack.trace.index import GpuEvent, name_of
 
 _SHORTEST_NS = 1_000_000
 _FIRST_LAUNCHES = 2  # of a name: DeepEP sends with the first and waits in the second

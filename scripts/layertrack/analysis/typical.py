@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from layertrack.analysis.kinds import usual
 from layertrack.analysis.measure import MakeUp, Measured
+from layertrack.analysis.middle import middle_half
 from layertrack.analysis.operators import OTHER
 from layertrack.analysis.parts import Splitter
 from layertrack.evidence.names import Sign, role_of
@@ -84,8 +85,7 @@ def typical_layer(rows: list[Measured], splitter: Splitter) -> Typical:
     if 2 * len(samples := _fitting(ranked, model)) < len(ranked):
         model = ranked[len(ranked) // 2]  # as where each layer runs another number of experts
         samples = _fitting(ranked, model)
-    trim = (len(samples) + 1) // 4
-    middle = samples[trim : len(samples) - trim]
+    middle = middle_half(samples)
     timings = zip(*(_in_order(_timings(row), order) for row, order in middle), strict=True)
     spreads = zip(*(_in_order(row.own_ns(), order) for row, order in samples), strict=True)
     split, lanes = splitter.split(model), _lanes(model.events())

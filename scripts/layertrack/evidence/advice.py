@@ -10,11 +10,10 @@ from bisect import bisect_left
 from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from layertrack.trace.calls import REPLAY, call_kind
-from layertrack.trace.index import MODULE_PREFIX, Gpu
+from layertrack.trace.index import MODULE_PREFIX, Gpu, start_of
 
 if TYPE_CHECKING:
     from layertrack.evidence.host import Host
@@ -129,7 +128,6 @@ class Advisor:
         gpu = next((gpu for gpu in self._index.gpus if gpu.pid == entry.pid), None)
         if not gpu or not gpu.work or entry.direction != "forward" or self._has_cut_modules:
             return entry.remedy is Remedy.WHOLE_PASS
-        start_of = attrgetter("start_ns")
         first = bisect_left(gpu.work, entry.start_ns, key=start_of)
         end = bisect_left(gpu.work, entry.end_ns or entry.start_ns, key=start_of)
         launchless = gpu.work[min(first, len(gpu.work) - 1)].launch is None and bool(self._index.threads)

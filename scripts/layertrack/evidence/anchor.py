@@ -8,14 +8,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from operator import attrgetter
 
 from layertrack.errors import Refusal
 from layertrack.evidence.model import AnchorMatch, Layer, Pass
 from layertrack.kernel_names import short_name
-from layertrack.trace.index import Gpu, GpuEvent
+from layertrack.trace.index import Gpu, GpuEvent, start_of
 
-_start_of = attrgetter("start_ns")
 # __nv_bfloat16, result_type: part of a kernel's signature, and no name for it
 _TYPE = re.compile(r"(?i)__\w+|b?float\w*|\w+_t(?:ype)?|unsigned|double|lambda|operator")
 _PLAIN_WORD = 48  # characters
@@ -72,10 +70,10 @@ def claimed_passes(gpu: Gpu, matches: list[GpuEvent], claim: Claim, depth: int) 
         anchors = claim.anchors(matches, depth, number)
         following = claim.anchors(matches, depth, number + 1)
         limit_ns = following[0].start_ns if following else gpu.work[-1].start_ns + 1
-        edges_ns = [*map(_start_of, anchors), limit_ns]
+        edges_ns = [*map(start_of, anchors), limit_ns]
         extra = claim.first_extra(matches, depth, number)
         last = anchors[-1] if ends is None else _last_end_match(ends, edges_ns, extra, number)
-        cuts = [bisect_left(gpu.work, time_ns, key=_start_of) for time_ns in (*edges_ns[:-1], last.start_ns + 1)]
+        cuts = [bisect_left(gpu.work, time_ns, key=start_of) for time_ns in (*edges_ns[:-1], last.start_ns + 1)]
         edges_ns[-1] = min(last.end_ns, limit_ns) if following else last.end_ns
         layers = [
             Layer(at, start_ns, end_ns, gpu.work[cuts[at] : cuts[at + 1]])
@@ -92,9 +90,9 @@ def claimed_passes(gpu: Gpu, matches: list[GpuEvent], claim: Claim, depth: int) 
 
 
 def _last_end_match(ends: list[GpuEvent], edges_ns: list[int], extra: GpuEvent | None, pass_number: int) -> GpuEvent:
-    cuts = [bisect_left(ends, time_ns, key=_start_of) for time_ns in edges_ns]
+    cuts = [bisect_left(ends, time_ns, key=start_of) for time_ns in edges_ns]
     # What follows an extra match, such as a draft model's layer, is not the last layer's, once that has ended.
-    if extra and (before_extra := bisect_left(ends, extra.start_ns, key=_start_of)) > cuts[-2]:
+    if extra and (before_extra := bisect_left(ends, extra.start_ns, key=start_of)) > cuts[-2]:
         cuts[-1] = before_extra
     for layer, (first, end) in enumerate(pairwise(cuts)):
         if end - first != 1:
@@ -109,7 +107,7 @@ def suggest_anchors(gpu: Gpu, first: Pass) -> Iterator[dict[str, object]]:
     """Kernels that run once in each layer of a whole pass, earliest in the layer first, with that pass's offset."""
     names = Counter(event.name for event in gpu.work if event.category == "kernel")
     counts = [Counter(event.name for event in layer.work if event.category == "kernel") for layer in first.layers]
-    middle = sorted(first.layers[len(counts) // 2].work, key=_start_of)
+    middle = sorted(first.layers[len(counts) // 2].work, key=start_of)
     for name in (event.name for event in middle if all(count[event.name] == 1 for count in counts)):
         words = (match[0] for match in re.finditer(r"[A-Za-z_]\w{5,}", name) if not _TYPE.fullmatch(match[0]))
         if word := next((word for word in words if sum(word in other for other in names) == 1), None):

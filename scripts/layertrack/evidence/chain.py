@@ -20,19 +20,18 @@ from layertrack.evidence import names
 from layertrack.evidence.host import Host, Spans, launches_kernels
 from layertrack.evidence.model import Layer
 from layertrack.evidence.names import Sign
-from layertrack.trace.index import Gpu, GpuEvent, Launch, Row, RowId, Scope
+from layertrack.trace.index import Gpu, GpuEvent, Launch, Row, RowId, Scope, end_of, start_of
 
 FEWEST_REPEATS = 3  # two of anything are no repeat
 STEP, REPLAY, DRAFT_STAGE, CALL = "a step", "a whole graph replay", "a draft stage", "a call of the model"
 _REPEATING_SHARE = 0.6  # of a replay's work, if it holds a stack; the rest is its embedding, head and odd layers
-_EAGER_ATTENTION_REACH = 4  # kernels between two graphs of a piecewise pass: a cache write or two, then attention
+EAGER_ATTENTION_REACH = 4  # kernels between two graphs of a piecewise pass: a cache write or two, then attention
 # record_function("model_inference"), "## forward ##"; not "model.layers.3" or "attention_forward"
 _MODEL_CALL = re.compile(r"(?i)(?:[\W_]*(?:run|model|forward|fwd|inference|infer|predict|pass|call))+[\W_]*$")
 # 128_hack: a script that readies traces for Perfetto moves there the kernels that overlap on stream 128
 _MOVED_ROW = re.compile(r"^(\d+)_\D.*")
 _ROLES = {Sign.ATTENTION: "a", Sign.RECURRENCE: "a", Sign.GEMM: "g", Sign.EXPERT_GEMM: "g", Sign.CONVOLUTION: "c"}
 _ROLES |= {Sign.NORM: "n", Sign.NORM_STEP: "m", Sign.SOFTMAX: "s", Sign.ROUTING: "r"}
-_start_of, _end_of = attrgetter("start_ns"), attrgetter("end_ns")
 
 
 @dataclass(frozen=True)
@@ -197,9 +196,7 @@ class Chain:
             return False
         if attention := [counts[code] for code in alphabet.attention.intersection(counts)]:
             return sum(attention) >= FEWEST_REPEATS
-        beside = (
-            self.text[max(start - _EAGER_ATTENTION_REACH, 0) : start] + self.text[end : end + _EAGER_ATTENTION_REACH]
-        )
+        beside = self.text[max(start - EAGER_ATTENTION_REACH, 0) : start] + self.text[end : end + EAGER_ATTENTION_REACH]
         return median_high(work) >= FEWEST_REPEATS and alphabet.attention.isdisjoint(beside)
 
     def _capture_outlasts(self, start: int, end: int) -> bool:
@@ -241,7 +238,7 @@ class Chain:
         return _frame_at(self.host_frames, position)
 
     def position_at(self, time_ns: int) -> int:
-        return bisect_left(self.kernels, time_ns, key=_start_of)
+        return bisect_left(self.kernels, time_ns, key=start_of)
 
     @cached_property
     def empty_launches(self) -> dict[Row, list[Launch]]:
@@ -258,18 +255,18 @@ class Chain:
         if not known or (not first and left >= 0) or (not last and right < len(self.kernels)):
             return []
         lost = self.empty_launches[known.thread]
-        start = bisect_left(lost, first.start_ns, key=_start_of) if first else 0
-        return lost[start : bisect_left(lost, last.start_ns, key=_start_of) if last else None]
+        start = bisect_left(lost, first.start_ns, key=start_of) if first else 0
+        return lost[start : bisect_left(lost, last.start_ns, key=start_of) if last else None]
 
     def layers_between(self, edges: Sequence[int]) -> list[Layer]:
         """Copies and side streams' kernels go to the layer in which they start."""
         kernels, work = self.kernels, self.gpu.work
-        end_ns = last_end_ns = max(map(_end_of, kernels[edges[-2] : edges[-1]]))
+        end_ns = last_end_ns = max(map(end_of, kernels[edges[-2] : edges[-1]]))
         if edges[-1] < len(kernels):
             last_end_ns = min(last_end_ns, kernels[edges[-1]].start_ns)
         times_ns = [kernels[edge].start_ns for edge in edges[:-1]]
         times_ns.append(max(last_end_ns, kernels[edges[-1] - 1].start_ns + 1))
-        cuts = [bisect_left(work, time_ns, key=_start_of) for time_ns in times_ns]
+        cuts = [bisect_left(work, time_ns, key=start_of) for time_ns in times_ns]
         layers = []
         for number, (first, end) in enumerate(pairwise(cuts)):
             own = (
@@ -278,7 +275,7 @@ class Chain:
                 else work[first:end]
             )
             own = own or kernels[edges[number] : edges[number + 1]]
-            layers.append(Layer(number, times_ns[number], max(map(_end_of, own)), own))
+            layers.append(Layer(number, times_ns[number], max(map(end_of, own)), own))
         layers[-1].end_ns = end_ns
         return layers
 

@@ -74,6 +74,10 @@ def from_launches(found: Pass, host: HostThread, nodes_ns: list[int], turns_ns: 
     return forward if forward.spans else None
 
 
+def nodes_between(nodes_ns: list[int], start_ns: int, end_ns: int) -> list[int]:
+    return nodes_ns[bisect_left(nodes_ns, start_ns) : bisect_left(nodes_ns, end_ns)]
+
+
 def _operators(nodes_ns: list[int], turns_ns: list[int], first_ns: int, last_ns: int) -> Iterator[tuple[int, int]]:
     """Those that may have launched between two times. Each lasts until the next, or until autograd runs."""
     first, end = max(bisect_right(nodes_ns, first_ns) - 1, 0), bisect_right(nodes_ns, last_ns)

@@ -14,7 +14,7 @@ from layertrack.evidence.model import UNKNOWN_PHASE
 from layertrack.evidence.step_names import step_phase
 from layertrack.evidence.unclosed import closed_frames
 from layertrack.trace.calls import call_kind
-from layertrack.trace.index import MODULE_PREFIX, Launch, Scope, Thread, TraceIndex
+from layertrack.trace.index import MODULE_PREFIX, Launch, Scope, Thread, TraceIndex, start_of
 
 Value = TypeVar("Value")
 # cudaLaunchKernel, cuLaunchKernelEx, hipGraphLaunch; not cudaLaunchHostFunc
@@ -71,7 +71,6 @@ def outermost(scopes: Iterable[Scope]) -> list[Scope]:
 
 
 def launches_between(thread: Thread, start_ns: int, end_ns: int) -> list[Launch]:
-    start_of = attrgetter("start_ns")
     first = bisect_left(thread.launches, start_ns, key=start_of)
     return thread.launches[first : bisect_left(thread.launches, end_ns, first, key=start_of)]
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 
-from layertrack.evidence.forward import Forward, Origin, Owner, Span
+from layertrack.evidence.forward import Forward, Origin, Owner, Span, nodes_between
 from layertrack.evidence.host import HostThread, Spans, launches_between, outermost
 from layertrack.evidence.scopes.numbered import identity, layer_number
 from layertrack.trace.index import AutogradOp, Row
@@ -81,7 +81,7 @@ def mend_ends(
     An inferred edge may give it to the next layer, which would then get the whole recomputation. It goes back.
     """
     for op, origin in origins.items():
-        inside_ns = _between(nodes_ns, op.start_ns, op.end_ns)
+        inside_ns = nodes_between(nodes_ns, op.start_ns, op.end_ns)
         owner = first_run[origin.thread].at(origin.time_ns) if inside_ns and origin.thread in first_run else None
         if not owner or owner.forward.scope_names:
             continue
@@ -95,10 +95,6 @@ def mend_ends(
                 spans[first:end] = [span._replace(owner=spans[first - 1].owner) for span in spans[first:end]]
 
 
-def _between(times_ns: list[int], start_ns: int, end_ns: int) -> list[int]:
-    return times_ns[bisect_left(times_ns, start_ns) : bisect_left(times_ns, end_ns)]
-
-
 def _launched(host: HostThread, start_ns: int, end_ns: int) -> Counter[str]:
     return Counter(event.name for call in launches_between(host.thread, start_ns, end_ns) for event in call.work)
 
@@ -109,7 +105,7 @@ def by_operators(thread: HostThread, backward: list[Span], nodes_ns: list[int]) 
     With each span comes whether it is that layer alone: one checkpoint may hold several.
     """
     for start_ns, end_ns, owner in backward:
-        inside_ns = _between(nodes_ns, start_ns, end_ns)
+        inside_ns = nodes_between(nodes_ns, start_ns, end_ns)
         if not inside_ns or owner.forward.scope_names:
             continue
         # It opens the backward operator, even where its first operators are frozen and so leave no record.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from itertools import chain, pairwise
-from operator import attrgetter
 
 from layertrack.errors import Refusal
 from layertrack.evidence.advice import Advisor, Remedy
@@ -23,9 +22,7 @@ from layertrack.evidence.scopes.run import ScopedRun
 from layertrack.evidence.towers import unlike_a_tower, without_false_towers
 from layertrack.evidence.training import training_passes
 from layertrack.evidence.unscoped import Unscoped
-from layertrack.trace.index import GpuEvent, TraceIndex
-
-_start_of = attrgetter("start_ns")
+from layertrack.trace.index import GpuEvent, TraceIndex, start_of
 
 
 def decide(index: TraceIndex, request: Request) -> Decision:
@@ -122,7 +119,7 @@ class _Decider:
             decision.extend(by_path)
             self.spoken_for |= work_of(by_path.passes)
             for entry in by_path.left_out:
-                first, end = (bisect_left(gpu.work, ns or 0, key=_start_of) for ns in (entry.start_ns, entry.end_ns))
+                first, end = (bisect_left(gpu.work, ns or 0, key=start_of) for ns in (entry.start_ns, entry.end_ns))
                 self.cut_work.update(gpu.work[first:end])
 
     def _fitting_stacks(self) -> set[str]:

@@ -8,7 +8,6 @@ to cadence.
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from itertools import chain
 
 from layertrack.evidence import recompute
 from layertrack.evidence.advice import Remedy
-from layertrack.evidence.forward import Forward, Origin, Owner, Span, from_launches, from_scopes
+from layertrack.evidence.forward import Forward, Origin, Owner, Span, from_launches, from_scopes, nodes_between
 from layertrack.evidence.host import Host, HostThread, Spans
 from layertrack.evidence.judge import Fault, Shown, judge
 from layertrack.evidence.model import Findings, Layer, Pass
@@ -126,7 +125,7 @@ def _shown(forward: Forward, backward: list[Pass], nodes_ns: list[int], reached:
     recorded = (
         (span.owner.layer_id, time_ns)
         for span in forward.spans
-        for time_ns in nodes_ns[bisect_left(nodes_ns, span.start_ns) : bisect_left(nodes_ns, span.end_ns)]
+        for time_ns in nodes_between(nodes_ns, span.start_ns, span.end_ns)
     )
     lowest, first_ns = next(recorded, (min(expected), None))
     end_ns = max(found.end_ns for found in backward)

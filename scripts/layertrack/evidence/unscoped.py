@@ -12,7 +12,6 @@ from layertrack.evidence.cadence import Labeller, Survey
 from layertrack.evidence.cadence.backward import backward_passes
 from layertrack.evidence.cadence.draft_passes import draft_findings
 from layertrack.evidence.cadence.left_out import unexplained_backward, unexplained_frames
-from layertrack.evidence.cadence.sighting import summed_ns
 from layertrack.evidence.chain import Chain
 from layertrack.evidence.cross_check import CrossCheck
 from layertrack.evidence.drafts import draft_runs
@@ -22,7 +21,7 @@ from layertrack.evidence.reference import reference_passes, templates_of
 from layertrack.evidence.refusals import main_candidates
 from layertrack.evidence.request import Decision, Request
 from layertrack.evidence.scopes.passes import find_runs
-from layertrack.trace.index import GpuEvent
+from layertrack.trace.index import GpuEvent, summed_ns
 
 
 class Unscoped:

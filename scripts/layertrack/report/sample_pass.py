@@ -5,12 +5,11 @@ from __future__ import annotations
 from bisect import bisect_left
 from statistics import median_low
 
-from layertrack.analysis.own_time import start_of
 from layertrack.evidence.model import Pass
 from layertrack.kernel_names import short_name
 from layertrack.report.blocks import Report
 from layertrack.report.result import Result
-from layertrack.trace.index import GpuEvent, RowId
+from layertrack.trace.index import GpuEvent, RowId, start_of
 from layertrack.view.rows import lane_name
 
 _MOST_SLICES = 4000

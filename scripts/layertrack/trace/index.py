@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import compress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ STAGE_FUNCTIONS = (
     *("draft_extend", "draft_extend_after_decode", "draft_extend_for_decode", "draft_extend_for_prefill"),
     *("sample", "sample_tokens", "clip_grad_norm_"),
 )
+start_of, end_of, name_of = attrgetter("start_ns"), attrgetter("end_ns"), attrgetter("name")
 _PAGE_BITS = 14
 _IN_PAGE = (1 << _PAGE_BITS) - 1
 _OFFSETS_IN_PAGE = list(range(_IN_PAGE + 1))
@@ -192,3 +194,8 @@ class TraceIndex:
 
     def relative_ms(self, time_ns: int) -> float:
         return (time_ns - self.origin_ns) / 1e6
+
+
+def summed_ns(events: Collection[GpuEvent]) -> int:
+    """Their durations, overlaps and all."""
+    return sum(map(end_of, events)) - sum(map(start_of, events))

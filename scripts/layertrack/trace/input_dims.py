@@ -10,17 +10,15 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from layertrack.trace.index import Launch, Row, TraceIndex
+from layertrack.trace.index import Launch, Row, TraceIndex, start_of
 from layertrack.trace.indexer import row_of
 from layertrack.trace.reread import events_holding
 from layertrack.trace.times import to_ns
 
 _DEEPEST = 4  # operators with known shapes inside one another: gemm_a16w16, linear, mm
-_start_of = attrgetter("start_ns")
 
 
 class Gemm(NamedTuple):
@@ -121,7 +119,7 @@ class InputDims:
         if self._index not in _read:
             _read[self._index] = _calls(self._index)
         calls = _read[self._index].get(launch.thread, [])
-        end = bisect_right(calls, launch.start_ns, key=_start_of)
+        end = bisect_right(calls, launch.start_ns, key=start_of)
         return next((c for c in reversed(calls[max(end - _DEEPEST, 0) : end]) if c.end_ns > launch.start_ns), None)
 
 

@@ -11,14 +11,13 @@ from itertools import pairwise
 from operator import attrgetter
 
 from layertrack.trace.calls import REPLAY, call_kind
-from layertrack.trace.index import Gpu, GpuEvent, Launch, RowId, TraceIndex
+from layertrack.trace.index import Gpu, GpuEvent, Launch, RowId, TraceIndex, start_of
 from layertrack.trace.stream_order import mend_by_stream_order
 from layertrack.trace.thread_ids import pair_threads
 
 # [TP00-DP01] 0, in SGLang's merged files
 _RANK_PREFIX = re.compile(r"\[[^\]]*\]")
 _CLOCK_SLACK_NS = 2_000_000  # a GPU's clock can make work seem to start this long before its launch
-_start_of = attrgetter("start_ns")
 
 
 @dataclass(eq=False)
@@ -49,7 +48,7 @@ def _processes(index: TraceIndex) -> list[_Process]:
     for thread in index.threads.values():
         # ROCm writes 0 where it has no id.
         calls[thread.row[0]] += [call for call in thread.launches if call.correlation or _is_replay_with_id_zero(call)]
-    return sorted((_process(pid, own) for pid, own in calls.items() if own), key=_start_of)
+    return sorted((_process(pid, own) for pid, own in calls.items() if own), key=start_of)
 
 
 def _is_replay_with_id_zero(call: Launch) -> bool:
@@ -57,11 +56,11 @@ def _is_replay_with_id_zero(call: Launch) -> bool:
 
 
 def _process(pid: RowId, calls: list[Launch]) -> _Process:
-    process = _Process(pid, min(map(_start_of, calls)), max(map(attrgetter("end_ns"), calls)))
+    process = _Process(pid, min(map(start_of, calls)), max(map(attrgetter("end_ns"), calls)))
     process.by_id = {call.correlation: call for call in calls}
     if len(process.by_id) < len(calls):
         users = defaultdict(list)
-        for call in sorted(calls, key=_start_of):
+        for call in sorted(calls, key=start_of):
             users[call.correlation].append(call)
         process.reused_ids = {key: own for key, own in users.items() if len(own) > 1}
     return process
@@ -76,7 +75,7 @@ def _runs(processes: list[_Process], work: list[GpuEvent]) -> Iterator[tuple[lis
         if runs and process.start_ns > busy_until_ns:
             # Work lags behind its launch, and hardly ever leads it.
             border_ns = max(process.start_ns - _CLOCK_SLACK_NS, (busy_until_ns + process.start_ns) // 2)
-            cuts.append(bisect_left(work, border_ns, key=_start_of))
+            cuts.append(bisect_left(work, border_ns, key=start_of))
         if len(runs) < len(cuts):
             runs.append([])
         runs[-1].append(process)
@@ -127,7 +126,7 @@ def _join(work: list[GpuEvent], process: _Process) -> None:
 
 
 def _nearest(calls: list[Launch], event: GpuEvent) -> Launch:
-    at = bisect_right(calls, event.start_ns, key=_start_of)
+    at = bisect_right(calls, event.start_ns, key=start_of)
     if at in (0, len(calls)):
         return calls[max(at - 1, 0)]
     lag_ns, lead_ns = event.start_ns - calls[at - 1].start_ns, calls[at].start_ns - event.start_ns

@@ -16,15 +16,23 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from math import inf
-from operator import attrgetter
 
 from layertrack.trace.calls import COPY, KERNEL, REPLAY, call_kind
-from layertrack.trace.index import Gpu, GpuEvent, Launch, Row, RowId, Thread, TraceIndex, Unjoined
+from layertrack.trace.index import (
+    Gpu,
+    GpuEvent,
+    Launch,
+    Row,
+    RowId,
+    Thread,
+    TraceIndex,
+    Unjoined,
+    start_of,
+)
 from layertrack.trace.places import PROVENANCE
 
 _LONGEST_GAP_IN_A_REPLAY_NS = 20_000
 _NEIGHBOURS = 8  # earlier events that may still be running when one starts
-_start_of = attrgetter("start_ns")
 
 
 def mend_by_stream_order(index: TraceIndex, hosts: Mapping[Gpu, Collection[RowId]]) -> None:
@@ -67,7 +75,7 @@ def _rows_are_streams(crossed: list[Launch], index: TraceIndex) -> bool:
 
 
 def _overlaps_on_its_row(event: GpuEvent, work: list[GpuEvent]) -> bool:
-    first, end = (bisect_left(work, time_ns, key=_start_of) for time_ns in (event.start_ns, event.end_ns))
+    first, end = (bisect_left(work, time_ns, key=start_of) for time_ns in (event.start_ns, event.end_ns))
     others = work[max(first - _NEIGHBOURS, 0) : min(end, first + _NEIGHBOURS)]
     return any(
         other is not event and other.stream == event.stream and other.end_ns > event.start_ns for other in others
@@ -102,7 +110,7 @@ class _Mender:
                 self.gpu.unjoined.append(gap)
         mended = [event for event in strays if event.launch and event.launch is not self.recorded.get(event)]
         for call in {event.launch for event in mended if event.launch}:
-            call.work.sort(key=_start_of)
+            call.work.sort(key=start_of)
         return len(mended)
 
     def _strays(self) -> set[GpuEvent]:
@@ -140,7 +148,7 @@ class _Mender:
     @cached_property
     def _spare_calls(self) -> list[Launch]:
         calls = (call for thread in self.threads for call in thread.launches if not call.work)
-        return sorted((call for call in calls if call_kind(call.name) in (KERNEL, COPY)), key=_start_of)
+        return sorted((call for call in calls if call_kind(call.name) in (KERNEL, COPY)), key=start_of)
 
     @cached_property
     def _clock_lead_ns(self) -> int:
@@ -184,13 +192,13 @@ class _Mender:
     def _spare_calls_in(self, gap: Unjoined) -> list[Launch]:
         start_ns, end_ns = _bounds_ns(gap)
         end_ns = min(end_ns, gap.work[-1].start_ns + self._clock_lead_ns)
-        first = bisect_left(self._spare_calls, start_ns, key=_start_of)
-        calls = self._spare_calls[first : bisect_right(self._spare_calls, end_ns, key=_start_of)]
+        first = bisect_left(self._spare_calls, start_ns, key=start_of)
+        calls = self._spare_calls[first : bisect_right(self._spare_calls, end_ns, key=start_of)]
         return [call for call in calls if not call.work]
 
     def _replay_around(self, event: GpuEvent) -> Launch | None:
         """The replay that runs just before and after it or, failing that, directly beside it."""
-        at = bisect_right(self._joined, event.start_ns, key=_start_of)
+        at = bisect_right(self._joined, event.start_ns, key=start_of)
         sides = self._joined[max(at - 1, 0) : at + 1]
         gaps_ns = [max(side.start_ns - event.end_ns, event.start_ns - side.end_ns) for side in sides]
         near = [side for side, gap_ns in zip(sides, gaps_ns, strict=True) if gap_ns < _LONGEST_GAP_IN_A_REPLAY_NS]

@@ -6,7 +6,6 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate
-from operator import attrgetter
 
 from layertrack.evidence.advice import Remedy
 from layertrack.evidence.cadence.checks import STEPS
@@ -16,14 +15,13 @@ from layertrack.evidence.cadence.survey import Survey
 from layertrack.evidence.chain import REPLAY
 from layertrack.evidence.judge import Fault
 from layertrack.evidence.model import Findings, LeftOut, Pass
-from layertrack.trace.index import GpuEvent
+from layertrack.trace.index import GpuEvent, start_of
 
 _WORTH_LISTING = 0.1  # of the longest sighting's time, for a run that is of no labelled stack
 _FEWEST_GEMMS = 4  # of a step that runs a model, and not only its head or its sampler
 _NO_FORWARD = Fault("its forward pass is outside the capture or has no guides")
 _UNSETTLED = Fault("the order of its kernels does not show where its layers begin and end", Remedy.LINKS)
 _CUT = Fault("the capture ends inside it")
-_start_of = attrgetter("start_ns")
 
 
 def failed_passes(
@@ -70,9 +68,9 @@ def unexplained_backward(survey: Survey, known: Findings) -> Iterator[LeftOut]:
     """One entry for the backward work after each forward pass, if `known` neither labels nor lists any of it."""
     chain, pid = survey.chain, survey.chain.gpu.pid
     entries: list[Pass | LeftOut] = [*known.passes, *known.left_out]
-    entries = sorted((own for own in entries if own.pid == pid), key=_start_of)
+    entries = sorted((own for own in entries if own.pid == pid), key=start_of)
     forward = [own for own in entries if own.direction == "forward"]
-    starts_ns = list(map(_start_of, forward))
+    starts_ns = list(map(start_of, forward))
     explained = {bisect_left(starts_ns, own.start_ns) for own in entries if own.direction == "backward"}
     runs = [own for own in survey.sightings if survey.directions[own] is Direction.BACKWARD]
     stretches = [(own.edges[0], own.edges[-1], _backward_fault(own, survey)) for own in runs]

@@ -7,11 +7,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
-from operator import attrgetter
 
 from layertrack.evidence.cadence.reading import Reading
 from layertrack.evidence.chain import CALL, FEWEST_REPEATS, Chain, Frame
-from layertrack.trace.index import GpuEvent
+from layertrack.trace.index import GpuEvent, summed_ns
 
 _LONGEST_LEAD = 100  # kernels between an embedding and the first layer: masks, positions, rotary tables
 _SAME_MODEL_SHARE = 0.6  # of a reading's work names; a change of batch size renames a GEMM or two
@@ -81,10 +80,6 @@ class Sighting:
     def _model_call(self, outside: int) -> str | None:
         first, last, other = map(self.chain.call_at, (self.edges[0], self.edges[-1] - 1, outside))
         return CALL if first and first is last and first is not other else None
-
-
-def summed_ns(events: Collection[GpuEvent]) -> int:
-    return sum(map(attrgetter("end_ns"), events)) - sum(map(attrgetter("start_ns"), events))
 
 
 def by_model(sightings: Iterable[Sighting]) -> list[list[Sighting]]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from operator import attrgetter
 
+from layertrack.evidence.chain import EAGER_ATTENTION_REACH
 from layertrack.evidence.steps.order import LaunchOrder
 from layertrack.evidence.steps.scopes import Annotated, HostSigns, annotation_at
 
@@ -22,7 +23,6 @@ _LAYERS_OR_A_STAGE = re.compile(rb"[aLFSBOAD]")
 _A_DRAFTS_HEAD = re.compile(rb"(?<=[AD])[^gaeLF]*[gF]{1,3}[^gaLF]*")
 _MORE_LAYERS = re.compile(rb"[^aLF]*(?:[LF]|a[^aLF]*[aLF])")
 _SAMPLER_OR_BACKWARD_NEXT = re.compile(rb"[^gaLFOAD]*[SB]")
-_EAGER_ATTENTION_REACH = 4  # kernels between two graphs of a piecewise pass
 _FEWEST_LAYERS = 3  # of a replay that is taken for a whole pass with no other sign
 _MOST_IN_A_HEAD = 16  # kernels, with those of the next step's preparation where no name tells them apart
 _start_of = attrgetter("start")
@@ -86,7 +86,7 @@ class Cutter:
 
     def _is_whole_replay(self, span: range) -> bool:
         """A piece of a pass has eager attention beside it."""
-        order, reach = self._order, _EAGER_ATTENTION_REACH
+        order, reach = self._order, EAGER_ATTENTION_REACH
         if len(span) < _FEWEST_LAYERS or self._marks[span.start] in b"BOSAD":
             return False
         if self._marks[span.start] == ord("L") == self._marks[span.start - 1]:

@@ -7,7 +7,6 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, pairwise
-from operator import attrgetter
 
 from layertrack.evidence.advice import Remedy
 from layertrack.evidence.model import UNKNOWN_PHASE, LeftOut, Pass
@@ -17,7 +16,7 @@ from layertrack.evidence.steps.stages import Staged, staged
 from layertrack.evidence.steps.timeline import OTHER, STAGES, Step, Timeline
 from layertrack.evidence.steps.turns import TAKES_IN_REQUESTS, Loop, Turn
 from layertrack.trace.calls import KERNEL, REPLAY, call_kind
-from layertrack.trace.index import Gpu, Launch, TraceIndex
+from layertrack.trace.index import Gpu, Launch, TraceIndex, end_of, start_of
 
 _STAGE_OF_MARK = {"F": "forward", "L": "forward", "V": "verify", "S": "sampling", "B": "backward", "O": "optimizer"}
 _STAGE_OF_MARK |= dict.fromkeys("MAD", "draft")
@@ -28,7 +27,6 @@ _FEWEST_LOST, _LOST_SHARE = 3, 0.02  # of a step's launches; a few calls in any 
 _FRINGE_SHARE = 0.05  # of a step; more is real work whose stage is not known
 _OTHER = bytes([OTHER])
 _LOOK_BACK = 2000  # positions, from a step's start to the last model work before it
-_start_of, _end_of = attrgetter("start_ns"), attrgetter("end_ns")
 
 
 def timeline_of(index: TraceIndex, gpu: Gpu, passes: Sequence[Pass] = (), left_out: Sequence[LeftOut] = ()) -> Timeline:
@@ -41,12 +39,12 @@ class _Measurer:
     def __init__(self, found: Staged, left_out: Sequence[LeftOut]) -> None:
         self.found, self.order, self.work, self.loop = found, found.order, found.order.gpu.work, Loop(found)
         self.turns = self.loop.turns()
-        own = sorted((entry for entry in left_out if entry.pid == self.order.gpu.pid), key=_start_of)
+        own = sorted((entry for entry in left_out if entry.pid == self.order.gpu.pid), key=start_of)
         self.left_out_ns = [one.start_ns for one in own if (one.stack, one.direction) == (found.main_stack, "forward")]
         self.cut_ns = [one.start_ns for one in own if one.stack == found.main_stack and one.remedy is Remedy.WHOLE_PASS]
         self.damaged_ns = [one.start_ns for one in own if one.remedy is Remedy.FEWER_STEPS]
         calls = (call for thread in self.order.threads for call in thread.launches if not call.work)
-        self.empty = sorted((call for call in calls if call_kind(call.name) in (KERNEL, REPLAY)), key=_start_of)
+        self.empty = sorted((call for call in calls if call_kind(call.name) in (KERNEL, REPLAY)), key=start_of)
 
     def timeline(self) -> Timeline:
         stage_of = self._stages_by_place()
@@ -89,7 +87,7 @@ class _Measurer:
             why = why_partial or self._why_unknown(turn, following, places)
             end_ns = None
             if not why and places.stop < len(work):
-                last_ns = max(map(_end_of, work[own.start : own.stop])) if ends_early else work[own.stop].start_ns
+                last_ns = max(map(end_of, work[own.start : own.stop])) if ends_early else work[own.stop].start_ns
                 end_ns = min(last_ns, work[own.stop].start_ns)
             elif loss:
                 own = self._before_next_replay(turn, own)
@@ -146,7 +144,7 @@ class _Measurer:
         """The launches between two positions whose work is not in the trace."""
         times_ns = self.order.times_ns
         first, stop = (
-            bisect_left(self.empty, times_ns[min(at, len(times_ns) - 1)], key=_start_of) for at in (start, end)
+            bisect_left(self.empty, times_ns[min(at, len(times_ns) - 1)], key=start_of) for at in (start, end)
         )
         return self.empty[first:stop]
 
@@ -165,7 +163,7 @@ class _Measurer:
             opens_in_it = turn is self.turns[0] and not self._is_opening_shown(turn, following)
             return "the capture opens in it" if opens_in_it else None
         if self.loop.trains:  # it never comes to an optimiser, which the capture or the host's last launches promise
-            unanswered = len(self.empty) - bisect_right(self.empty, self.order.times_ns[-1], key=_start_of)
+            unanswered = len(self.empty) - bisect_right(self.empty, self.order.times_ns[-1], key=start_of)
             goes_on = self.loop.optimises or unanswered >= _FEWEST_LOST
             is_cut = goes_on and self.found.marks.find(b"O", turn.start) < 0
         else:

@@ -14,9 +14,8 @@ from statistics import median_high
 
 from layertrack.evidence import names
 from layertrack.evidence.names import Sign
-from layertrack.trace.index import Gpu, GpuEvent, Thread, TraceIndex
+from layertrack.trace.index import Gpu, GpuEvent, Thread, TraceIndex, name_of, start_of, summed_ns
 
-_start_of, _end_of, _name_of = attrgetter("start_ns"), attrgetter("end_ns"), attrgetter("name")
 _TELLING = (
     ("v", names.ACCEPTS_DRAFTS),
     ("t", names.BUILDS_DRAFT_TREE),
@@ -59,7 +58,7 @@ class LaunchOrder:
         launches = list(map(attrgetter("launch"), work))
         rows = set(map(attrgetter("thread"), filter(None, launches)))
         self.threads: list[Thread] = [thread for row, thread in index.threads.items() if row in rows]
-        self.times_ns: list[int] = _launch_times_ns(work) if rows else list(map(_start_of, work))
+        self.times_ns: list[int] = _launch_times_ns(work) if rows else list(map(start_of, work))
         self.places: Sequence[int] = range(len(work))
         self.events = work
         if rows and not all(map(le, self.times_ns, islice(self.times_ns, 1, None))):
@@ -67,8 +66,8 @@ class LaunchOrder:
             self.events = list(map(work.__getitem__, self.places))
             self.times_ns.sort()
         self.first_launched = bisect_right(self.times_ns, BEFORE_THE_CAPTURE_NS)
-        self.names = {name: hint_of(name) for name in set(map(_name_of, work))}
-        hints = "".join(map(self.names.__getitem__, map(_name_of, self.events)))
+        self.names = {name: hint_of(name) for name in set(map(name_of, work))}
+        hints = "".join(map(self.names.__getitem__, map(name_of, self.events)))
         # Where no name is known to be a matrix product, the unknown names are the model's work.
         self.hints = (hints if "g" in hints else hints.replace("x", "g")).encode()
 
@@ -84,14 +83,13 @@ class LaunchOrder:
     def time_ns(self, span: range) -> int:
         """Summed durations, without the waits in communication."""
         computes = self.hints[span.start : span.stop].replace(b"c", b"\0")
-        events = list(compress(self.events[span.start : span.stop], computes))
-        return sum(map(_end_of, events)) - sum(map(_start_of, events))
+        return summed_ns(list(compress(self.events[span.start : span.stop], computes)))
 
     def repeats(self, span: range) -> int:
         """How many layers there seem to be. This only weighs calls against each other, and numbers no layer."""
         if mixers := len(_MIXER.findall(self.hints, span.start, span.stop)):
             return mixers
-        counts = Counter(map(_name_of, self.events[span.start : span.stop]))
+        counts = Counter(map(name_of, self.events[span.start : span.stop]))
         return median_high([count for name, count in counts.items() if self.names[name] in "gx"] or [0])
 
     def builds_a_tree(self, span: range) -> bool:
@@ -106,7 +104,7 @@ class LaunchOrder:
 
     def position_of(self, event: GpuEvent) -> int:
         work = self.gpu.work
-        return self.positions[work.index(event, bisect_left(work, event.start_ns, key=_start_of))]
+        return self.positions[work.index(event, bisect_left(work, event.start_ns, key=start_of))]
 
     @cached_property
     def replays(self) -> list[range]:
