@@ -147,3 +147,11 @@ def test_a_backward_pass_that_the_capture_cuts_is_listed(tmp_path, kept, reason)
 
 def test_a_recomputation_stays_with_its_layer_when_the_forward_edge_is_a_kernel_early():
     assert not try_case(950905)[WRONG]
+
+
+def test_the_norm_that_closes_a_layer_does_not_hand_its_recomputation_to_the_next(tmp_path, monkeypatch):
+    """Cadence takes that norm to open the next layer. The last layer's lies outside all, so L5 gets no recompute."""
+    monkeypatch.setitem(globals(), "WORK", (*WORK[1:], "add_norm"))
+    monkeypatch.setitem(globals(), "HEAD", HEAD[1:])
+    result = labelled(tmp_path, trained(checkpoint=1, steps=1), "--num-layers", DEPTH)
+    assert result.rows[0, "Layer guide recompute"] == [[4, 3, 2, 1, 0]]

@@ -285,6 +285,29 @@ def test_a_replay_that_lost_half_a_layer_shifts_no_guide(seed):
     assert (findings["labelled at the true depth"], findings[WRONG]) == (1, 0)
 
 
+def replayed(*replays):
+    """The head runs outside each replay."""
+    own = Script()
+    for names in replays:
+        with own.graph():
+            own.run(names)
+        own.run(HEAD)
+    return own
+
+
+def test_a_replay_that_opens_in_a_layer_is_left_out_beside_a_whole_one(tmp_path):
+    own = replayed("gemm_up silu gemm_down " + LAYER * 5, LAYER * 6)
+    (entry,) = own.label(tmp_path, "--num-layers", 6).succeeded().summary["left_out"]
+    assert "lacks kernels that another has" in entry["reason"]
+    assert [row["kernels"] for row in report_of(own.output)["layers"]] == [9] * 6
+
+
+def test_the_layers_after_lost_kernels_are_not_taken_for_shuffled(tmp_path):
+    own = replayed(LAYER * 9 + "gemm_o " + MLP + LAYER * 8)
+    own.label(tmp_path, "--num-layers", 18).succeeded()
+    assert [(row["kernels"], row["doubt"]) for row in report_of(own.output)["layers"][10:]] == [(9, None)] * 8
+
+
 def test_a_depth_that_fits_only_a_minor_stack_is_said_first(tmp_path):
     own = Script()
     own.run("".join(f"text_{name} " for name in ("embedding " + LAYER * 4 + "pool").split()))
@@ -312,18 +335,22 @@ def test_kernels_moved_to_another_row_of_their_stream_stay_in_their_layers(tmp_p
     assert {row["kernels"] for row in report_of(own.output)["layers"]} == {9}
 
 
+def layers_of_replay(folder, names):
+    own = Script()
+    with own.graph():
+        own.run(" ".join(names))
+    own.run("copy_out")
+    own.label(folder, "--num-layers", 18).succeeded()
+    return report_of(own.output)["layers"]
+
+
 @pytest.mark.parametrize("first", [1, 6, 11])
 def test_names_displaced_over_several_layers_are_doubts(tmp_path, first):
     names = ("embedding " + LAYER * 18 + HEAD).split()
     start = 1 + 9 * first
     for place in (58, 41, 24):
         names.insert(start + place, names.pop(start + 1))
-    own = Script()
-    with own.graph():
-        own.run(" ".join(names))
-    own.run("copy_out")
-    own.label(tmp_path, "--num-layers", 18).succeeded()
-    rows = report_of(own.output)["layers"]
+    rows = layers_of_replay(tmp_path, names)
     assert [row["layer_id"] for row in rows] == list(range(18))
     assert [row["layer_id"] for row in rows if row["doubt"]] == list(range(first, first + 7))
 
@@ -334,12 +361,7 @@ def test_displaced_names_that_spell_the_usual_layers_by_chance_shift_no_guide(tm
     late = [names.pop(12) for _ in range(5)]
     for name, place in zip(late, (62, 70, 75, 83, 90), strict=True):
         names.insert(place, name)
-    own = Script()
-    with own.graph():
-        own.run(" ".join(names))
-    own.run("copy_out")
-    own.label(tmp_path, "--num-layers", 18).succeeded()
-    rows = report_of(own.output)["layers"]
+    rows = layers_of_replay(tmp_path, names)
     assert [row["kernels"] for row in rows] == [9] * 18
     assert [row["layer_id"] for row in rows if row["doubt"]] == list(range(1, 10))
 

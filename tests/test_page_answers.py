@@ -60,12 +60,17 @@ def test_layers_that_were_not_compared_get_no_verdict_and_no_warm_column(tmp_pat
     assert {cell["class"] for cell in run.page.heat_cells()} == {"h2"}
 
 
-def test_idle_time_is_a_stall_and_warms_no_cell(tmp_path):
+def stalled_in_l3(pass_id, stall_us):
     trace = decode()
-    late_us = trace.work[trace.index_of(pass_id=2, layer=3) + 2].start_ns / 1000
+    late_us = trace.work[trace.index_of(pass_id=pass_id, layer=3) + 2].start_ns / 1000
     for event in trace.events:
         if event.get("pid") == trace.work[0].pid and event.get("ts", 0) >= late_us - 0.001:
-            event["ts"] += 2000
+            event["ts"] += stall_us
+    return trace
+
+
+def test_idle_time_is_a_stall_and_warms_no_cell(tmp_path):
+    trace = stalled_in_l3(pass_id=2, stall_us=2000)
     run = Run(tmp_path, trace)
     assert re.search("Stall: the GPU idles .* at L3 of pass 2", run.text)
     assert [(cell["data-layer"], cell["class"]) for cell in run.page.heat_cells() if cell["class"] != "h2"] == [
@@ -74,11 +79,7 @@ def test_idle_time_is_a_stall_and_warms_no_cell(tmp_path):
 
 
 def test_the_timeline_shows_a_pass_of_usual_length(tmp_path):
-    trace = decode()
-    late_us = trace.work[trace.index_of(pass_id=0, layer=3) + 2].start_ns / 1000
-    for event in trace.events:
-        if event.get("pid") == trace.work[0].pid and event.get("ts", 0) >= late_us - 0.001:
-            event["ts"] += 50_000
+    trace = stalled_in_l3(pass_id=0, stall_us=50_000)
     assert Run(tmp_path, trace).report["sample_pass"]["pass_index"] == 1
 
 
